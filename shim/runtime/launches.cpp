@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "base/counters.h"
+#include "base/streaming_advice.h"
 #include "shim/engines/pinned/pinned_engine.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
@@ -29,12 +30,6 @@ CUresult Explained(CUresult result) {
     pinned::ExplainIllegalAddress();
   }
   return result;
-}
-
-void NoteGraphsDoNotStream() {
-  AddNote(
-      "what a CUDA graph uses is not streamed; to do without graphs, use torch.compile's "
-      "mode=\"default\", or XLA_FLAGS=--xla_gpu_enable_command_buffer= with JAX");
 }
 
 CUresult ThroughGate(DriverCall call) {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/counters.h"
+#include "base/streaming_advice.h"
 #include "shim/engines/pinned/chunk_store.h"
 #include "shim/runtime/caller.h"
 #include "shim/runtime/guard.h"
@@ -145,9 +146,7 @@ CUresult runtime::CreatePhysical(CUmemGenericAllocationHandle* handle, std::size
         process->ledger().Return(size);
         return result;
       }
-      AddNote(
-          "memory that the program maps itself was placed, not streamed; with PyTorch, "
-          "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets it stream");
+      NoteOwnMappingsDoNotStream();
     }
     Handles().Add(*handle, std::make_shared<Charge>(*process, device->setup().context, size, far));
     return CUDA_SUCCESS;

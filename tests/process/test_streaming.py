@@ -105,7 +105,7 @@ def test_any_pattern_at_any_oversubscription(sim, engine, pattern, layers):
 def test_one_tensor_larger_than_the_card(sim, engine):
     result = same_as_large_card(sim, engine, "streaming", "one-huge-tensor")
     assert 32 * MIB < result.summary["peak_host_bytes"] < 96 * MIB
-    assert ("XLA_PYTHON_CLIENT_ALLOCATOR=platform" in result.stderr) == (engine == "pinned")
+    assert ("XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async" in result.stderr) == (engine == "pinned")
 
 
 def test_large_layers_of_mixed_sizes(sim):

@@ -1,5 +1,6 @@
 // The pinned engine's allocations, and the device memory that they may use.
 #include "base/counters.h"
+#include "base/streaming_advice.h"
 #include "shim/engines/launch_gate.h"
 #include "shim/engines/pinned/pinned_engine.h"
 #include "shim/engines/unlocked.h"
@@ -11,12 +12,6 @@ constexpr Bytes kOwnBytes = MiB(4);  // The checksum kernel's module and sums.
 constexpr Bytes kIdleBytes = MiB(256);
 // Streaming needs room for a block in use, the next one, and whatever the kernels write.
 constexpr Bytes kBlocksToStream = 3;
-
-void NoteOversizedDoNotStream() {
-  AddNote(
-      "an allocation of over a third of the GPU budget was placed, not streamed; if it is JAX's "
-      "pool, XLA_PYTHON_CLIENT_ALLOCATOR=platform gives each array its own");
-}
 
 }  // namespace
 

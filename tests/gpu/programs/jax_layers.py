@@ -23,10 +23,4 @@ def step(index):
     return np.asarray(x)
 
 
-def footprint():
-    """The platform allocator keeps no statistics."""
-    peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
-    return peak or sum(weight.nbytes for weight in weights)
-
-
-steps.run(step, footprint)
+steps.run(step, lambda: device.memory_stats()["peak_bytes_in_use"])
