@@ -31,9 +31,9 @@ bool Claim(int descriptor) {
 
 }  // namespace
 
-std::string AlternativePath(std::string path, int attempt) {
+std::string AlternativePath(std::string path, int attempt, pid_t pid) {
   if (attempt == 0) return path;
-  std::string suffix = absl::StrCat(".", getpid());
+  std::string suffix = absl::StrCat(".", pid);
   if (attempt > 1) absl::StrAppend(&suffix, "-", attempt);
   const std::size_t name = path.rfind('/') + 1;
   const std::size_t dot = path.rfind('.');

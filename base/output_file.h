@@ -1,6 +1,8 @@
 // Output files that several processes of one run may have been told to write.
 #pragma once
 
+#include <unistd.h>
+
 #include <string>
 #include <string_view>
 
@@ -10,7 +12,7 @@ namespace forefetch {
 
 // The name to try for `path` on the given attempt: "out.json", "out.PID.json", "out.PID-2.json"...
 // Processes in different containers, or on different machines, can share an id.
-std::string AlternativePath(std::string path, int attempt);
+std::string AlternativePath(std::string path, int attempt, pid_t pid = getpid());
 
 struct OutputFile {
   int descriptor;  // The caller's to close.

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <optional>
 #include <string_view>
+#include <variant>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -23,6 +24,7 @@ namespace forefetch::tracer {
 namespace {
 
 constexpr int kMaxNames = 1000;
+constexpr off_t kLargestIdleProfile = off_t{1} << 20;
 
 // The bytes where the magic would be. Nothing if they cannot be read.
 std::optional<std::string> ReadStart(const std::string& path) {
@@ -52,6 +54,19 @@ bool IsOurs(const std::string& path) {
          (*reader)->metadata().host == HostName();
 }
 
+// Gives a finished profile its own process's pid for a name, if that process did no work.
+bool MoveAsideIfIdle(const std::string& path, off_t size) {
+  if (size > kLargestIdleProfile) return false;
+  const auto reader = ProfileReader::Open(path);
+  if (!reader.ok()) return false;
+  bool idle = true;
+  const absl::StatusOr<ReadSummary> summary =
+      (*reader)->Read([&](const Event& event) { idle &= std::holds_alternative<Coverage>(event); });
+  if (!summary.ok() || !summary->complete || !idle) return false;
+  const std::string aside = AlternativePath(path, 1, static_cast<pid_t>((*reader)->metadata().pid));
+  return renameat2(AT_FDCWD, path.c_str(), AT_FDCWD, aside.c_str(), RENAME_NOREPLACE) == 0;
+}
+
 // Returns a descriptor, or -1 when the name is another process's.
 absl::StatusOr<int> Claim(const std::string& path, std::int64_t run_start_ns) {
   int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -73,7 +88,9 @@ absl::StatusOr<int> Claim(const std::string& path, std::int64_t run_start_ns) {
     if (named.st_size > 0) {
       const bool earlier_run =
           (named.st_mtim.tv_sec * 1'000'000'000) + named.st_mtim.tv_nsec <= run_start_ns;
-      if (!earlier_run && !IsOurs(path)) return -1;
+      const bool ours = IsOurs(path);
+      if (!ours && MoveAsideIfIdle(path, named.st_size)) return Claim(path, run_start_ns);
+      if (!earlier_run && !ours) return -1;
       const std::string old = path + ".old";
       if (!CheckProfilePath(old).ok() || std::rename(path.c_str(), old.c_str()) != 0) return -1;
       if (earlier_run) Inform("kept the earlier %s as %s", path.c_str(), old.c_str());

@@ -1,11 +1,9 @@
 #include "tracer/recorder.h"
 
-#include <unistd.h>
-
 #include <cinttypes>
 #include <cstdlib>
 #include <exception>
-#include <memory>
+#include <filesystem>
 #include <optional>
 #include <utility>
 
@@ -23,9 +21,9 @@
 #include "tracer/lock.h"
 #include "tracer/periodic_thread.h"
 #include "tracer/process_metadata.h"
+#include "tracer/profile_file.h"
 #include "tracer/profile_format.h"
 #include "tracer/profile_path.h"
-#include "tracer/profile_writer.h"
 
 namespace forefetch::tracer {
 namespace {
@@ -33,14 +31,18 @@ namespace {
 constexpr std::size_t kQueueBytes = std::size_t{64} << 20;
 constexpr absl::Duration kWritePeriod = absl::Milliseconds(200);
 
+// A launcher such as torchrun starts CUDA only to count the GPUs, and must leave the name to its
+// workers. So a recording that the settings ask for takes its name at its first event of work.
+enum class Naming : std::uint8_t { kAtOnce, kAtFirstWork };
+
 class Recorder {
  public:
   void Attach(RunInfo info);
-  absl::StatusOr<std::string> Start(std::string_view path_pattern);
+  absl::Status Start(std::string path, Naming naming);
   // Nothing if no recording is running.
   std::optional<absl::StatusOr<RecordingTotals>> Stop();
   absl::Status SetLabel(std::uint64_t address, std::uint64_t size, std::string_view text);
-  std::string path() const;
+  std::string Path();
 
   // Fills in what only the recorder knows, and buffers the event.
   template <typename T>
@@ -48,8 +50,7 @@ class Recorder {
 
   void AbandonInChild() {
     internal::recording = false;
-    // The file's lock lasts as long as any process has it open.
-    if (descriptor_ >= 0) close(descriptor_);
+    file_.CloseInChild();
   }
 
  private:
@@ -57,6 +58,7 @@ class Recorder {
   void DescribeSources(const CuptiSession::Delivery& delivery)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_mutex_);
   void AnnounceLabels();
+  void ClaimFile();
   void WriteBuffered();
 
   // Held through a whole start or stop. Add() never takes it.
@@ -64,13 +66,9 @@ class Recorder {
   RunInfo info_ ABSL_GUARDED_BY(control_mutex_){.engine = "none", .hooked = false};
   std::optional<PeriodicThread> thread_ ABSL_GUARDED_BY(control_mutex_);
 
-  // These belong to the thread while it runs, and to the holder of control_mutex_ otherwise.
-  std::unique_ptr<ProfileWriter> writer_;
-  std::uint64_t overflowed_ = 0;
-  std::uint64_t loss_notices_ = 0;
-
+  ProfileFile file_;
   EventBuffers buffers_{kQueueBytes};
-  std::atomic<int> descriptor_{-1};
+  std::atomic<std::uint64_t> overflowed_{0};
   std::atomic<std::uint64_t> launches_{0};
   std::atomic<std::uint64_t> lost_by_cupti_{0};
   std::atomic<std::uint64_t> device_bytes_{0};
@@ -79,9 +77,8 @@ class Recorder {
   absl::Mutex addresses_mutex_;
   AddressMap addresses_ ABSL_GUARDED_BY(addresses_mutex_);
 
-  mutable absl::Mutex names_mutex_;  // Taken before addresses_mutex_.
+  absl::Mutex names_mutex_;  // Taken before addresses_mutex_.
   LabelMap<std::string> labels_ ABSL_GUARDED_BY(names_mutex_);
-  std::string path_ ABSL_GUARDED_BY(names_mutex_);
 };
 
 using ThisProcess = ForkLocal<Recorder>;
@@ -101,7 +98,7 @@ void FinishAtExit() noexcept {
     if (!totals.ok()) return Warn("%s", std::string(totals.status().message()).c_str());
     Inform("wrote %s (%" PRIu64 " launches, %" PRIu64 " events, %" PRIu64 " dropped)",
            totals->path.c_str(), totals->launches, totals->written, totals->dropped);
-    Inform("next: forefetch report %s", ShellQuote(totals->path).c_str());
+    if (!totals->idle) Inform("next: forefetch report %s", ShellQuote(totals->path).c_str());
   } catch (const std::exception& error) {
     Warn("the profile is incomplete: %s", error.what());
   }
@@ -112,17 +109,14 @@ void Recorder::Attach(RunInfo info) {
   info_ = std::move(info);
 }
 
-absl::StatusOr<std::string> Recorder::Start(std::string_view path_pattern) {
+absl::Status Recorder::Start(std::string path, Naming naming) {
   const Lock lock(&control_mutex_);
-  if (thread_) return absl::FailedPreconditionError(absl::StrCat("already recording to ", path()));
-  absl::StatusOr<ClaimedFile> file = ClaimProfilePath(ExpandPath(path_pattern), RunStart());
-  if (!file.ok()) return file.status();
-  descriptor_ = file->descriptor;
+  if (thread_) return absl::FailedPreconditionError(absl::StrCat("already recording to ", Path()));
+  if (absl::Status status = CheckProfilePath(path); !status.ok()) return status;
 
   CuptiSession& session = ForkLocal<CuptiSession>::Get();
   absl::Cleanup undo = [this, &session] {
-    descriptor_ = -1;
-    writer_.reset();
+    file_.Abandon();
     session.EndRecording();
   };
   const CuptiSession::Delivery delivery = session.BeginRecording();
@@ -131,18 +125,15 @@ absl::StatusOr<std::string> Recorder::Start(std::string_view path_pattern) {
   metadata.gpu_budget = info_.gpu_budget;
   metadata.devices = info_.devices;
   metadata.start_ns = Now();
-  auto writer = ProfileWriter::Adopt(file->descriptor, file->path, metadata);
-  if (!writer.ok()) return writer.status();
-  writer_ = *std::move(writer);
-  overflowed_ = loss_notices_ = launches_ = lost_by_cupti_ = device_bytes_ = 0;
-  {
-    const Lock names_lock(&names_mutex_);
-    path_ = file->path;
+  file_.Prepare(std::move(path), std::move(metadata));
+  if (naming == Naming::kAtOnce) {
+    if (absl::Status status = file_.Claim(); !status.ok()) return status;
   }
+  overflowed_ = launches_ = lost_by_cupti_ = device_bytes_ = 0;
   // Registered after CUDA's and CUPTI's handlers, so that it runs while both still work.
   [[maybe_unused]] static const int registered = std::atexit(FinishAtExit);
   thread_.emplace("forefetch-write", kWritePeriod, [this, &session] {
-    WriteBuffered();
+    if (!file_.unclaimed()) WriteBuffered();
     session.Poll();
   });
   if (!thread_->running()) {
@@ -160,7 +151,7 @@ absl::StatusOr<std::string> Recorder::Start(std::string_view path_pattern) {
     Warn("GPU times and faults are not recorded: %s",
          std::string(delivery.times.message()).c_str());
   }
-  return std::move(file->path);
+  return absl::OkStatus();
 }
 
 std::optional<absl::StatusOr<RecordingTotals>> Recorder::Stop() {
@@ -173,24 +164,21 @@ std::optional<absl::StatusOr<RecordingTotals>> Recorder::Stop() {
   internal::recording = false;
   buffers_.Close();
   session.EndRecording();
+  const bool idle = file_.unclaimed();
+  file_.Claim().IgnoreError();  // Finish() reports it.
   WriteBuffered();
   {
     const Lock addresses_lock(&addresses_mutex_);
     addresses_ = {};
   }
 
-  descriptor_ = -1;
-  const std::unique_ptr<ProfileWriter> writer = std::move(writer_);
-  const absl::Status status = writer->Finish();
-  if (!status.ok()) {
-    return absl::Status(status.code(),
-                        absl::StrCat("the profile is incomplete, with ", writer->written(),
-                                     " events: ", status.message()));
-  }
-  return RecordingTotals{.path = path(),
-                         .written = writer->written() - loss_notices_,
+  const absl::StatusOr<std::uint64_t> written = file_.Finish();
+  if (!written.ok()) return written.status();
+  return RecordingTotals{.path = file_.path(),
+                         .written = *written,
                          .dropped = overflowed_ + lost_by_cupti_,
-                         .launches = launches_};
+                         .launches = launches_,
+                         .idle = idle};
 }
 
 absl::Status Recorder::SetLabel(std::uint64_t address, std::uint64_t size, std::string_view text) {
@@ -207,13 +195,14 @@ absl::Status Recorder::SetLabel(std::uint64_t address, std::uint64_t size, std::
   return absl::OkStatus();
 }
 
-std::string Recorder::path() const {
-  const Lock lock(&names_mutex_);
-  return path_;
+std::string Recorder::Path() {
+  ClaimFile();
+  return file_.path();
 }
 
 template <typename T>
 void Recorder::Add(T event) {
+  if constexpr (!std::is_same_v<T, Coverage>) ClaimFile();
   const std::uint64_t on_device = ProcessCounters().device_bytes.load(std::memory_order_relaxed);
   if (on_device != device_bytes_.load(std::memory_order_relaxed) &&
       device_bytes_.exchange(on_device) != on_device) {
@@ -267,22 +256,17 @@ void Recorder::AnnounceLabels() {
   }
 }
 
+void Recorder::ClaimFile() {
+  if (!file_.unclaimed()) return;
+  if (const absl::Status status = file_.Claim(); !status.ok()) {
+    Warn("not recording: %s", std::string(status.message()).c_str());
+  }
+}
+
 void Recorder::WriteBuffered() {
-  const bool was_writing = writer_->status().ok();
   const EventBuffers::Batch batch = buffers_.Take();
-  for (const EventBuffers::Chunk& chunk : batch.chunks) {
-    writer_->AddChunk(chunk.encoded, chunk.events);
-  }
-  if (batch.dropped > 0) {
-    std::string notice;
-    EncodeEvent(Loss{Now(), batch.dropped}, notice);
-    writer_->AddChunk(notice, 1);
-    overflowed_ += batch.dropped;
-    ++loss_notices_;
-  }
-  if (was_writing && !writer_->status().ok()) {
-    Warn("%s; the program continues without it", std::string(writer_->status().message()).c_str());
-  }
+  overflowed_ += batch.dropped;
+  file_.Write(batch);
 }
 
 }  // namespace
@@ -300,10 +284,12 @@ void AttachRuntime(RunInfo info) noexcept {
   try {
     Recorder& recorder = ThisProcess::Get();
     recorder.Attach(std::move(info));
-    const std::string& path = ProcessOptions().record;
-    if (path.empty()) return;
-    if (const auto started = recorder.Start(path); !started.ok()) {
-      Warn("not recording: %s", std::string(started.status().message()).c_str());
+    const std::string& pattern = ProcessOptions().record;
+    if (pattern.empty()) return;
+    // The program may change its folder before the name is taken.
+    const std::string path = std::filesystem::absolute(ExpandPath(pattern));
+    if (const absl::Status status = recorder.Start(path, Naming::kAtFirstWork); !status.ok()) {
+      Warn("not recording: %s", std::string(status.message()).c_str());
     }
   } catch (const std::exception& error) {
     Warn("not recording: %s", error.what());
@@ -311,7 +297,10 @@ void AttachRuntime(RunInfo info) noexcept {
 }
 
 absl::StatusOr<std::string> StartRecording(std::string_view path_pattern) {
-  return ThisProcess::Get().Start(path_pattern);
+  Recorder& recorder = ThisProcess::Get();
+  const absl::Status status = recorder.Start(ExpandPath(path_pattern), Naming::kAtOnce);
+  if (!status.ok()) return status;
+  return recorder.Path();
 }
 
 absl::StatusOr<RecordingTotals> StopRecording() {
@@ -319,7 +308,7 @@ absl::StatusOr<RecordingTotals> StopRecording() {
       absl::FailedPreconditionError("no recording is running"));
 }
 
-std::string RecordingPath() { return ThisProcess::Get().path(); }
+std::string RecordingPath() { return ThisProcess::Get().Path(); }
 
 absl::Status SetLabel(std::uint64_t address, std::uint64_t size, std::string_view text) {
   return ThisProcess::Get().SetLabel(address, size, text);

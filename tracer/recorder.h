@@ -25,8 +25,9 @@ inline std::atomic<bool> recording{false};
 // One relaxed load. Test it before building an event.
 inline bool Recording() noexcept { return internal::recording.load(std::memory_order_relaxed); }
 
-// Encodes the event into this thread's buffer. It never waits for the disk: when the buffers are
-// full the event is dropped and counted. Does nothing when not recording. Safe under any lock.
+// Encodes the event into this thread's buffer. It never waits for a write: when the buffers are
+// full the event is dropped and counted. Only a recording's first event may create the file. Does
+// nothing when not recording. Safe under any lock.
 void Record(const Event& event) noexcept;
 
 // What the runtime knows of the process.
@@ -54,6 +55,7 @@ struct RecordingTotals {
   std::uint64_t written = 0;
   std::uint64_t dropped = 0;
   std::uint64_t launches = 0;
+  bool idle = false;  // The `record` option started it, and the process gave the GPU no work.
 };
 
 // Finishes the file. It does not wait for the GPU: work still running has no GPU times.

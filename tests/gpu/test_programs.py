@@ -1,6 +1,8 @@
 """Unmodified programs at 1.5 times their budget give the resident run's results."""
 
+import json
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -8,6 +10,10 @@ from pathlib import Path
 import pytest
 
 PROGRAMS = Path(__file__).parent / "programs"
+JAX_SETTINGS = {
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 
 def assert_streams(result):
@@ -37,10 +43,9 @@ def test_torch_compile(gpu, mode):
         ("vision", "ResNet-152 training with DataLoader workers"),
         ("graph_network", "GraphSAGE with varying batches (torch-geometric)"),
         ("threads", "Three threads with their own streams"),
-        ("jax_layers", "JAX"),
         ("cupy_layers", "CuPy"),
     ],
-    ids=["vision", "graph-network", "threads", "jax", "cupy"],
+    ids=["vision", "graph-network", "threads", "cupy"],
 )
 @pytest.mark.slow
 def test_program(gpu, script, name):
@@ -48,13 +53,15 @@ def test_program(gpu, script, name):
 
 
 @pytest.mark.slow
-def test_jax_with_the_settings_that_the_summary_names(gpu):
-    env = {
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-        "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
-    }
-    name = "JAX with the `platform` allocator and no graphs"
-    assert_streams(gpu.oversubscribe(name, "programs/jax_layers.py", env=env))
+def test_the_summary_names_what_would_stream_jax(gpu):
+    (note,) = gpu.oversubscribe("JAX", "programs/jax_layers.py").summary["notes"]
+    assert dict(re.findall(r"(XLA_\w+)=(\S*)", note)) == JAX_SETTINGS
+
+
+@pytest.mark.slow
+def test_jax_with_those_settings(gpu):
+    name = "JAX with the `cuda_async` allocator"
+    assert_streams(gpu.oversubscribe(name, "programs/jax_layers.py", env=JAX_SETTINGS))
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
@@ -99,7 +106,10 @@ def test_distributed_data_parallel(gpu, backend, ranks):
         env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
     )
     assert len(result.summaries) == ranks
-    assert all((gpu.folder / f"rank-{rank}.profile").exists() for rank in range(ranks))
+    for rank in range(ranks):
+        found = json.loads(gpu.cli("report", "--json", f"rank-{rank}.profile").stdout)
+        assert found["processes"][0]["rank"] == rank
+        assert found["totals"]["bytes_to_gpu"] > 0
 
 
 @pytest.mark.parametrize("cudart", ["static", "shared"])

@@ -6,7 +6,9 @@ import io
 import json
 import os
 import resource
+import shlex
 import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -244,6 +246,63 @@ def test_eight_ranks_get_a_file_each(sim, name):
     found = report(sim, *paths)
     assert sorted(process["rank"] for process in found["processes"]) == list(range(8))
     assert (found["complete"], found["totals"]["launches"]) == (True, 80)
+
+
+def only_starts_cuda(*then):
+    """A command that starts CUDA as a launcher does to count GPUs, and then runs Python lines."""
+    start = "import ctypes, os, subprocess, sys; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0)"
+    return [sys.executable, "-c", "; ".join((start, *then))]
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("order", ["launcher", "probe"])
+@pytest.mark.parametrize("way", ["preload", "injection"])
+def test_a_process_that_only_starts_cuda_leaves_the_name_to_the_worker(sim, way, order):
+    record(sim, "traced", "fork")
+    earlier = (sim.folder / "a.profile").read_bytes()
+    os.utime(sim.folder / "a.profile", (1, 1))
+
+    worker = [sim.program("traced"), "hasty"]
+    command = {
+        "launcher": only_starts_cuda(f"subprocess.run({worker}, check=True)"),
+        "probe": ["sh", "-c", f"{shlex.join(only_starts_cuda())} && {shlex.join(worker)}"],
+    }[order]
+    if way == "preload":
+        result = record(sim, *command)
+    else:
+        env = {"CUDA_INJECTION64_PATH": sim.library, "FOREFETCH_RECORD": "a.profile"}
+        result = sim.plain(*command, env=env)
+
+    assert report(sim)["totals"]["launches"] == 6
+    assert (sim.folder / "a.profile.old").read_bytes() == earlier
+    (idle,) = sim.folder.glob("a.*.profile")
+    found = report(sim, idle)
+    assert (found["complete"], found["kernels"]) == (True, [])
+    assert idle.name == f"a.{found['processes'][0]['pid']}.profile"
+    assert result.stderr.count("next: forefetch report") == 1
+
+
+ALLOCATE = (
+    "handle = ctypes.c_void_p()",
+    "cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0)",
+    "cuda.cuCtxSetCurrent(handle)",
+    "sys.exit(cuda.cuMemAlloc_v2(ctypes.byref(handle), ctypes.c_size_t(1 << 22)))",
+)
+
+
+@pytest.mark.unsanitized
+def test_a_relative_name_counts_from_where_cuda_started(sim):
+    command = only_starts_cuda("os.mkdir('b')", "os.chdir('b')", *ALLOCATE)
+    sim.preload(*command, env={"FOREFETCH_RECORD": "a.profile"})
+    assert [row["bytes"] for row in rows(sim, "allocation")] == [str(4 * MIB)]
+
+
+@pytest.mark.unsanitized
+def test_a_file_that_appears_before_the_first_work_is_spared(sim):
+    result = record(sim, *only_starts_cuda("open('a.profile', 'w').write('mine')", *ALLOCATE))
+    assert "not recording: " in result.stderr
+    assert "is not a forefetch profile" in result.stderr
+    assert (sim.folder / "a.profile").read_text() == "mine"
 
 
 def test_recording_again_keeps_the_earlier_profile_and_spares_other_files(sim):
