@@ -58,6 +58,7 @@ class Case:
     needs: str | None = RESIDENT  # The variant that must have worked for this one to be worth it.
     environment: dict[str, str] = field(default_factory=dict)
     record_briefly: bool = False  # Starts and stops a recording before the first step.
+    cupti_briefly: bool = False  # The same with CUPTI's kernel records alone, and no forefetch.
 
 
 def main_case(name: str) -> Case:

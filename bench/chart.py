@@ -19,11 +19,13 @@ Results = dict[tuple[str, str], Result]
 
 _PAGE = DOCS / "performance.md"
 _COLOURS = ("#1f6fb2", "#d9822b", "#e8b878", "#8a8f98", "#3f9b6b", "#9ccfb0")
-# Each overhead's name in paired.CASES, the variant that measures it in one run, and its title.
+# Each overhead's name in paired.CASES, any variant that measures it in one run, and its title.
 _OVERHEADS = (
     ("preload", FOREFETCH, "Decoding under the preload"),
     ("stopped", "stopped", "The same after a recording has been stopped"),
-    ("noise", "resident-again", "Decoding without it again (the noise)"),
+    ("cupti", None, "Decoding with no forefetch, after CUPTI has been turned on and off"),
+    ("stopped-prefill", None, "`prefill` after a recording has been stopped"),
+    ("noise", "resident-again", "Decoding with no forefetch again (the noise)"),
     ("allocator", "allocator", "Training with the pluggable allocator"),
 )
 
@@ -172,7 +174,7 @@ def _overhead(results: Results) -> str:
         case = paired.CASES[name]
         if result := results.get((case.workload, case.variant)):
             pairs.append([title, *_paired_cells(result)])
-        elif result := results.get((case.workload, variant)):
+        elif variant and (result := results.get((case.workload, variant))):
             ratio = _relative(results, case.workload, variant, base="resident")
             singles.append([title, _cell(result, "step_ms"), ratio])
     tables = (

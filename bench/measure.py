@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 import torch
 
+from bench import cupti
 from bench.peers import PEERS
 from bench.turns import Turns
 from bench.workloads import WORKLOADS
@@ -47,6 +48,8 @@ class _Observer:
             failed = self._library.forefetch_start_recording(os.fsencode(path))
             if failed or self._library.forefetch_stop_recording():
                 raise RuntimeError("the recording failed")
+        if self._request["cupti_briefly"]:
+            cupti.enable_and_disable()
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
         self.emit("loaded", stats=self._stats())

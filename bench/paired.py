@@ -21,6 +21,10 @@ _STUDENTS_T = 2.776  # For a 95% interval of the mean of STARTS values.
 CASES = {
     "preload": Case("fits", "paired-preload", Mode.PRELOAD, steps=90),
     "stopped": Case("fits", "paired-stopped", Mode.PRELOAD, steps=90, record_briefly=True),
+    "cupti": Case("fits", "paired-cupti", Mode.PLAIN, steps=90, cupti_briefly=True),
+    "stopped-prefill": Case(
+        "prefill", "paired-stopped", Mode.PRELOAD, steps=12, record_briefly=True
+    ),
     "noise": Case("fits", "paired-noise", Mode.PLAIN, steps=90),
     "allocator": Case("train", "paired-allocator", Mode.ALLOCATOR, steps=36),
 }

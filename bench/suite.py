@@ -118,6 +118,7 @@ class Suite:
             "timeout": WORKLOADS[case.workload].timeout,
             "reuse_layers": case.variant == RESIDENT,
             "allocator": case.mode is Mode.ALLOCATOR,
+            "cupti_briefly": case.cupti_briefly,
             "record_briefly": case.record_briefly and str(self._scratch / "brief"),
         }
         if case.mode is Mode.PEER:

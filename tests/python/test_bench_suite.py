@@ -20,6 +20,7 @@ def bench(sim):
         env = {
             "PYTHONPATH": f"{HERE / 'bench_stand_in'}:{ROOT}",
             "CHECKOUT": ROOT,
+            "CUDA_MAJOR": next((sim.build / "sim").glob("libcupti.so.*")).suffix[1:],
             "STEPS": sim.folder / "steps",
         }
         common = ("--build", sim.build, "--out", "my results", "--name", "run", "--tiny")
@@ -40,7 +41,7 @@ def test_single_runs_are_compared_with_the_resident_one(sim, bench):
     assert all(row["identical"] and len(row["steps_ms"]) == 200 for row in found.values())
 
 
-@pytest.mark.parametrize("name", ["stopped", "allocator"])
+@pytest.mark.parametrize("name", ["stopped", "cupti", "allocator"])
 def test_fresh_pairs_alternate_once_both_are_warm(sim, bench, name):
     bench("--only", "none", "--paired", name)
     case = paired.CASES[name]

@@ -29,7 +29,7 @@ def _workload(job):
         job.on_step(_tensor(f"{step} {fault}"))
 
 
-torch = mock.MagicMock(version=SimpleNamespace(cuda=None))
+torch = mock.MagicMock(version=SimpleNamespace(cuda=os.environ["CUDA_MAJOR"] + ".0"))
 torch.cuda.is_initialized.return_value = False
 torch.empty.return_value.nbytes = 1
 sys.modules.update(
