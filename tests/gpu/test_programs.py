@@ -108,7 +108,7 @@ def test_distributed_data_parallel(gpu, backend, ranks):
     assert len(result.summaries) == ranks
     for rank in range(ranks):
         found = json.loads(gpu.cli("report", "--json", f"rank-{rank}.profile").stdout)
-        assert found["processes"][0]["rank"] == rank
+        assert found["processes"][0]["rank"] == (rank if ranks > 1 else None)
         assert found["totals"]["bytes_to_gpu"] > 0
 
 
