@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -132,33 +133,45 @@ def _sweep(results: Results) -> str:
     return table(["Workload", "Footprint ÷ budget", "Floor, ms", "Step, ms", "÷ floor"], rows)
 
 
+def _each_start(results: Results, name: str) -> list[Result]:
+    return [
+        result
+        for (workload, variant), result in results.items()
+        if workload == name and (variant == FOREFETCH or variant.startswith("start-"))
+    ]
+
+
 def _starts(results: Results) -> str:
     rows = []
     for name, _ in _having(results, "start-2"):
-        starts = [
-            result
-            for (workload, variant), result in results.items()
-            if workload == name and (variant == FOREFETCH or variant.startswith("start-"))
-        ]
+        starts = _each_start(results, name)
         times = [start["step_ms"] for start in starts if start["floor_ratio"]]
         spread = f"{max(times) / min(times):.2f}" if times else "not measured"
         rows.append([f"`{name}`", ", ".join(_cell(start, "step_ms") for start in starts), spread])
     return table(["Workload", "Step in each start, ms", "Slowest ÷ fastest"], rows)
 
 
+def _recording_cells(recorded: Result, starts: list[Result]) -> list[str]:
+    """Against the median start, since one slow start would make recording look free."""
+    times = [start["step_ms"] for start in starts if start["floor_ratio"]]
+    if not (times and recorded["floor_ratio"]):
+        return ["not measured", _cell(recorded, "step_ms"), "not measured"]
+    usual = statistics.median(times)
+    return [f"{usual:,.1f}", _cell(recorded, "step_ms"), f"{recorded['step_ms'] / usual:.2f}"]
+
+
 def _profiles(results: Results) -> str:
     rows = [
         [
             f"`{name}`",
-            _cell(recorded, "step_ms"),
-            _relative(results, name, "record"),
+            *_recording_cells(recorded, _each_start(results, name)),
             _cell(recorded, "simulated_step_ms"),
             _cell(results.get((name, FOREFETCH)), "steps_until_steady", 0),
             _cell(results.get((name, "warm")), "steps_until_steady", 0),
         ]
         for name, recorded in _having(results, "record")
     ]
-    titles = ["Workload", "Recording, ms", "÷ not recording", "`simulate` predicts, ms"]
+    titles = ["Workload", "Median start, ms", "Recording, ms", "Ratio", "`simulate` predicts, ms"]
     return table([*titles, "Steps until steady, cold", "Warm"], rows)
 
 

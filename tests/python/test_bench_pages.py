@@ -1,6 +1,7 @@
 """The commands that rewrite the docs' tables."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from bench.markdown import DOCS
 
 RESULTS = DOCS.parent / "bench/results"
-PUBLISHED = [RESULTS / f"{name}.json" for name in ("h200-decode-3x", "h200", "h200-moe")]
+PUBLISHED = [RESULTS / f"{name}.json" for name in ("h200-noise", "h200-pairs", "h200")]
 
 
 @pytest.fixture
@@ -45,11 +46,33 @@ def test_the_documented_command_gives_the_published_tables(docs):
     assert chart(docs, *(RESULTS / f"{name}.json" for name in names)) == page
 
 
+def test_the_published_findings_give_the_published_tables(docs):
+    pages = [docs / "compatibility.md", docs / "python.md"]
+    findings, link = re.search(
+        r"compatibility (bench/\S+) --link (\S+)", pages[0].read_text()
+    ).groups()
+    assert "18 of 18" in run("compatibility", findings, "--link", link, "--docs", docs).stdout
+    assert [page.read_text() for page in pages] == [(DOCS / p.name).read_text() for p in pages]
+
+
+def test_one_slow_start_does_not_hide_the_cost_of_recording(docs):
+    times = {"forefetch": 200, "record": 110} | {f"start-{n}": 100 for n in range(2, 6)}
+    published = json.loads(PUBLISHED[-1].read_text())["results"]
+    rows = [
+        row | {"step_ms": times[row["variant"]]}
+        for row in published
+        if row["workload"] == "decode" and row["variant"] in times
+    ]
+    assert "| `decode` | 100.0 | 110.0 | 1.10 |" in chart(docs, results_file(docs, rows))
+
+
 def test_a_paired_comparison_replaces_the_single_run(docs):
     row = {"workload": "fits", "variant": "paired-stopped", "error": None, "identical": True}
     row |= {"floor_ratio": 1.25, "interval": [1.125, 1.5], "total_ratio": 1.375}
     failed = {"workload": "train", "variant": "paired-allocator", "error": "exit status 1"}
-    page = chart(docs, *PUBLISHED, results_file(docs, [row, failed | {"floor_ratio": None}]))
+    single = {"workload": "fits", "variant": "stopped", "error": None}
+    rows = [single | {"floor_ratio": 1.5, "step_ms": 45}, row, failed | {"floor_ratio": None}]
+    page = chart(docs, *PUBLISHED, results_file(docs, rows))
     assert page.count("| The same after a recording has been stopped |") == 1
     assert "stopped | 1.250 | 1.125 to 1.500 | 1.375 | identical |" in page
     assert "pluggable allocator | failed | failed | failed | failed |" in page
@@ -57,7 +80,7 @@ def test_a_paired_comparison_replaces_the_single_run(docs):
 
 def test_link_rates_are_ordered_as_numbers(docs):
     slow = results_file(docs, [], link_bytes_per_second=9.5e9)
-    assert "a link of 9.5 to 51.6 GB/s" in chart(docs, *PUBLISHED, slow)
+    assert "a link of 9.5 to 51.0 GB/s" in chart(docs, *PUBLISHED, slow)
 
 
 @pytest.mark.parametrize("name", ["missing.json", "simgpu.json", ".gitignore"])
