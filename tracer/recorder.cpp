@@ -298,7 +298,7 @@ void AttachRuntime(RunInfo info) noexcept {
 
 absl::StatusOr<std::string> StartRecording(std::string_view path_pattern) {
   Recorder& recorder = ThisProcess::Get();
-  const absl::Status status = recorder.Start(ExpandPath(path_pattern), Naming::kAtOnce);
+  absl::Status status = recorder.Start(ExpandPath(path_pattern), Naming::kAtOnce);
   if (!status.ok()) return status;
   return recorder.Path();
 }
