@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/parse.h"
-#include "tools/command.h"
+#include "tools/common/command.h"
 
 namespace forefetch {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <vector>
 
-#include "prefetch/cycle_finder.h"
-#include "prefetch/engine_traits.h"
-#include "prefetch/planner.h"
-#include "prefetch/replayer.h"
-#include "prefetch/timeline.h"
+#include "prefetch/learn/cycle_finder.h"
+#include "prefetch/model/engine_traits.h"
+#include "prefetch/plan/planner.h"
+#include "prefetch/plan/timeline.h"
+#include "prefetch/policy/replayer.h"
 
 namespace forefetch {
 namespace {

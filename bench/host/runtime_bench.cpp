@@ -9,7 +9,7 @@
 #include "base/counters.h"
 #include "base/driver.h"
 #include "base/units.h"
-#include "shim/engines/launch_gate.h"
+#include "shim/cuda/launch_gate.h"
 #include "shim/hooks/launches.h"
 #include "tests/simgpu/client.h"
 

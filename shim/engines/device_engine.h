@@ -8,10 +8,10 @@
 #include <span>
 #include <vector>
 
-#include "prefetch/engine.h"
-#include "prefetch/identity.h"
-#include "prefetch/pilot.h"
-#include "tracer/events.h"
+#include "prefetch/model/identity.h"
+#include "prefetch/policy/engine.h"
+#include "prefetch/policy/pilot.h"
+#include "tracer/events/events.h"
 
 namespace forefetch {
 

@@ -3,7 +3,7 @@
 
 #include "base/counters.h"
 #include "shim/engines/device_engine.h"
-#include "tracer/recorder.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch {
 

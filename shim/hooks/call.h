@@ -1,14 +1,14 @@
 // What every handler receives ahead of the program's own arguments.
 //
-// A handler only decodes those arguments into one call of shim/runtime.h. Arguments that it cannot
-// read, such as a null descriptor, go straight to the driver, which gives its own error.
+// A handler only decodes those arguments into one call of shim/runtime/runtime.h. Arguments that it
+// cannot read, such as a null descriptor, go straight to the driver, which gives its own error.
 #pragma once
 
 #include <cuda.h>
 
 #include <tuple>
 
-#include "shim/runtime.h"
+#include "shim/runtime/runtime.h"
 
 namespace forefetch::hooks {
 

@@ -15,7 +15,7 @@
 #include "shim/hooks/call.h"
 #include "shim/hooks/parameter_lists.h"
 #include "shim/hooks/real_function.h"
-#include "tracer/recorder.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch::hooks {
 namespace {

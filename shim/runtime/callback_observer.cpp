@@ -3,7 +3,7 @@
 #include "base/counters.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
-#include "tracer/gpu_tracer.h"
+#include "tracer/cupti/gpu_tracer.h"
 
 namespace forefetch {
 namespace {

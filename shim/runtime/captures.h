@@ -11,7 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
-#include "shim/engines/cuda_handles.h"
+#include "shim/cuda/cuda_handles.h"
 
 namespace forefetch {
 

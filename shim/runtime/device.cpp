@@ -3,7 +3,7 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "shim/runtime/process.h"
-#include "tracer/recorder.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch {
 namespace {

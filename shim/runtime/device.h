@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "prefetch/pilot.h"
+#include "prefetch/policy/pilot.h"
 #include "shim/engines/device_engine.h"
-#include "shim/pool/reuse_cache.h"
+#include "shim/memory/reuse_cache.h"
 
 namespace forefetch {
 

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/log.h"
-#include "shim/engines/cuda_handles.h"
-#include "shim/engines/launch_gate.h"
+#include "shim/cuda/cuda_handles.h"
+#include "shim/cuda/launch_gate.h"
 
 namespace forefetch {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/driver.h"
-#include "tracer/recorder.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch {
 namespace {

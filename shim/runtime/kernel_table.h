@@ -8,8 +8,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
-#include "shim/runtime.h"
 #include "shim/runtime/allocation_table.h"
+#include "shim/runtime/runtime.h"
 
 namespace forefetch {
 

@@ -6,7 +6,7 @@
 #include "shim/engines/pinned/pinned_engine.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
-#include "tracer/gpu_tracer.h"
+#include "tracer/cupti/gpu_tracer.h"
 
 namespace forefetch::runtime {
 namespace {

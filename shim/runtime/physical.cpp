@@ -5,7 +5,7 @@
 
 #include "base/counters.h"
 #include "base/streaming_advice.h"
-#include "shim/engines/pinned/chunk_store.h"
+#include "shim/engines/pinned/tiers/chunk_store.h"
 #include "shim/runtime/caller.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/process.h"

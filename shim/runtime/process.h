@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/platform.h"
-#include "prefetch/recorded_run.h"
+#include "prefetch/recorded/recorded_run.h"
+#include "shim/cuda/launch_gate.h"
 #include "shim/engines/budget.h"
-#include "shim/engines/launch_gate.h"
 #include "shim/runtime/allocation_table.h"
 #include "shim/runtime/captures.h"
 #include "shim/runtime/device.h"

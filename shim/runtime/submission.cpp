@@ -4,7 +4,7 @@
 
 #include "base/counters.h"
 #include "shim/runtime/guard.h"
-#include "tracer/recorder.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch {
 

@@ -4,11 +4,11 @@
 
 #include "base/counters.h"
 #include "base/log.h"
-#include "prefetch/engine_traits.h"
-#include "prefetch/recorded_cycle.h"
-#include "shim/engines/launch_gate.h"
+#include "prefetch/model/engine_traits.h"
+#include "prefetch/recorded/recorded_cycle.h"
+#include "shim/cuda/launch_gate.h"
 #include "shim/runtime/device.h"
-#include "tracer/process_metadata.h"
+#include "tracer/format/process_metadata.h"
 
 namespace forefetch {
 namespace {

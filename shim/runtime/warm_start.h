@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/platform.h"
-#include "prefetch/recorded_run.h"
+#include "prefetch/recorded/recorded_run.h"
 
 namespace forefetch {
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/units.h"
-#include "tools/process.h"
+#include "tools/common/process.h"
 
 namespace forefetch {
 

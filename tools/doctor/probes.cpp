@@ -9,8 +9,8 @@
 #include "base/counters.h"
 #include "base/driver.h"
 #include "tools/doctor/checks.h"
-#include "tracer/cupti_search.h"
-#include "tracer/gpu_tracer.h"
+#include "tracer/cupti/cupti_search.h"
+#include "tracer/cupti/gpu_tracer.h"
 
 // Returns an error that names the driver call, if it fails.
 #define FOREFETCH_TRY(function, ...)                                                        \

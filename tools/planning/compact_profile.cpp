@@ -4,9 +4,9 @@
 #include <filesystem>
 
 #include "absl/container/flat_hash_set.h"
-#include "tools/profile/files.h"
-#include "tracer/profile_path.h"
-#include "tracer/profile_writer.h"
+#include "tools/common/files.h"
+#include "tracer/format/profile_path.h"
+#include "tracer/format/profile_writer.h"
 
 namespace forefetch {
 namespace {

@@ -8,9 +8,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "base/log.h"
-#include "prefetch/engine_traits.h"
-#include "tools/profile/files.h"
-#include "tools/profile/names.h"
+#include "prefetch/model/engine_traits.h"
+#include "tools/common/files.h"
+#include "tools/common/names.h"
 
 namespace forefetch {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "prefetch/recorded_forecast.h"
-#include "tools/command.h"
+#include "prefetch/recorded/recorded_forecast.h"
+#include "tools/common/command.h"
 
 namespace forefetch {
 

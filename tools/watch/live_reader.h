@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "tracer/live_stats.h"
+#include "tracer/live/live_stats.h"
 
 namespace forefetch {
 

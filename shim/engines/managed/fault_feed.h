@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "prefetch/use.h"
-#include "tracer/gpu_tracer.h"
+#include "prefetch/model/use.h"
+#include "tracer/cupti/gpu_tracer.h"
 
 namespace forefetch::managed {
 

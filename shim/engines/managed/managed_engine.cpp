@@ -5,9 +5,9 @@
 
 #include "base/counters.h"
 #include "base/log.h"
-#include "prefetch/engine_traits.h"
-#include "shim/engines/launch_gate.h"
-#include "shim/engines/unlocked.h"
+#include "prefetch/model/engine_traits.h"
+#include "shim/cuda/launch_gate.h"
+#include "shim/cuda/unlocked.h"
 
 namespace forefetch::managed {
 namespace {

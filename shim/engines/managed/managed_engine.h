@@ -9,9 +9,9 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/node_hash_map.h"
-#include "prefetch/outlook.h"
+#include "prefetch/model/outlook.h"
+#include "shim/cuda/lanes.h"
 #include "shim/engines/budget.h"
-#include "shim/engines/lanes.h"
 #include "shim/engines/managed/fault_feed.h"
 #include "shim/engines/managed/managed_pool.h"
 #include "shim/engines/managed/prefetch_queue.h"

@@ -4,7 +4,7 @@
 
 #include "base/driver.h"
 #include "base/log.h"
-#include "prefetch/engine_traits.h"
+#include "prefetch/model/engine_traits.h"
 
 namespace forefetch::managed {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/options.h"
-#include "shim/pool/arena.h"
+#include "shim/memory/arena.h"
 
 namespace forefetch::managed {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "prefetch/engine_traits.h"
-#include "shim/engines/launch_gate.h"
+#include "prefetch/model/engine_traits.h"
+#include "shim/cuda/launch_gate.h"
 #include "shim/engines/managed/managed_engine.h"
 #include "shim/engines/moves.h"
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "shim/engines/cuda_handles.h"
-#include "shim/pool/arena.h"
+#include "shim/cuda/cuda_handles.h"
+#include "shim/memory/arena.h"
 
 namespace forefetch::managed {
 

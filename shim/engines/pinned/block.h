@@ -5,11 +5,11 @@
 #include <optional>
 #include <vector>
 
-#include "prefetch/outlook.h"
+#include "prefetch/model/outlook.h"
+#include "shim/cuda/lanes.h"
 #include "shim/engines/device_engine.h"
-#include "shim/engines/lanes.h"
-#include "shim/engines/pinned/checksum.h"
-#include "shim/engines/pinned/mapping.h"
+#include "shim/engines/pinned/movers/checksum.h"
+#include "shim/engines/pinned/tiers/mapping.h"
 
 namespace forefetch::pinned {
 

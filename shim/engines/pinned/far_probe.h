@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "shim/engines/cuda_handles.h"
+#include "shim/cuda/cuda_handles.h"
 #include "shim/engines/device_engine.h"
 
 namespace forefetch::pinned {

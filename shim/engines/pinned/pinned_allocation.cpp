@@ -1,9 +1,9 @@
 // The pinned engine's allocations, and the device memory that they may use.
 #include "base/counters.h"
 #include "base/streaming_advice.h"
-#include "shim/engines/launch_gate.h"
+#include "shim/cuda/launch_gate.h"
+#include "shim/cuda/unlocked.h"
 #include "shim/engines/pinned/pinned_engine.h"
-#include "shim/engines/unlocked.h"
 
 namespace forefetch::pinned {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "base/counters.h"
 #include "base/log.h"
-#include "shim/engines/unlocked.h"
-#include "tracer/recorder.h"
+#include "shim/cuda/unlocked.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch::pinned {
 namespace {

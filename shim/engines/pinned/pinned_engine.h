@@ -7,9 +7,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/options.h"
-#include "shim/engines/pinned/evictor.h"
 #include "shim/engines/pinned/far_probe.h"
-#include "shim/engines/pinned/fetcher.h"
+#include "shim/engines/pinned/movers/evictor.h"
+#include "shim/engines/pinned/movers/fetcher.h"
 #include "shim/engines/pinned/placer.h"
 
 namespace forefetch::pinned {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "shim/engines/launch_gate.h"
+#include "shim/cuda/launch_gate.h"
+#include "shim/cuda/unlocked.h"
 #include "shim/engines/moves.h"
-#include "shim/engines/unlocked.h"
 
 namespace forefetch::pinned {
 

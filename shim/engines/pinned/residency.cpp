@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/counters.h"
-#include "shim/engines/unlocked.h"
-#include "tracer/recorder.h"
+#include "shim/cuda/unlocked.h"
+#include "tracer/record/recorder.h"
 
 namespace forefetch::pinned {
 namespace {

@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
-#include "prefetch/engine_traits.h"
+#include "prefetch/model/engine_traits.h"
 #include "shim/engines/pinned/block.h"
 
 namespace forefetch::pinned {

@@ -1,4 +1,4 @@
-#include "prefetch/pilot.h"
+#include "prefetch/policy/pilot.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-#include "prefetch/cycle_finder.h"
+#include "prefetch/learn/cycle_finder.h"
 #include "tests/unit/prefetch/programs.h"
 
 namespace forefetch::testing {

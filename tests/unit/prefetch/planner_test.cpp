@@ -1,12 +1,12 @@
-#include "prefetch/planner.h"
+#include "prefetch/plan/planner.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "prefetch/cost_model.h"
-#include "prefetch/cycle_finder.h"
-#include "prefetch/timeline.h"
+#include "prefetch/learn/cycle_finder.h"
+#include "prefetch/plan/cost_model.h"
+#include "prefetch/plan/timeline.h"
 #include "tests/unit/prefetch/programs.h"
 
 namespace forefetch::testing {

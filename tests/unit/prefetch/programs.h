@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "prefetch/pilot.h"
+#include "prefetch/policy/pilot.h"
 
 namespace forefetch::testing {
 

@@ -1,8 +1,8 @@
-#include "prefetch/reach.h"
+#include "prefetch/learn/reach.h"
 
 #include <gmock/gmock.h>
 
-#include "prefetch/identity.h"
+#include "prefetch/model/identity.h"
 
 namespace forefetch {
 namespace {

@@ -1,4 +1,4 @@
-#include "shim/pool/arena.h"
+#include "shim/memory/arena.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // Fences here stand for no work. That they order streams is tested in process/test_allocating.py.
-#include "shim/pool/reuse_cache.h"
+#include "shim/memory/reuse_cache.h"
 
 #include <gtest/gtest.h>
 

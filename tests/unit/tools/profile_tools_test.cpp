@@ -4,11 +4,11 @@
 #include <limits>
 #include <random>
 
-#include "tools/profile/export_rows.h"
-#include "tools/profile/names.h"
-#include "tools/profile/report_tables.h"
-#include "tracer/profile_format.h"
-#include "tracer/profile_writer.h"
+#include "tools/common/names.h"
+#include "tools/export/export_rows.h"
+#include "tools/report/report_tables.h"
+#include "tracer/format/profile_format.h"
+#include "tracer/format/profile_writer.h"
 
 namespace forefetch {
 namespace {

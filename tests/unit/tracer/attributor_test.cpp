@@ -1,9 +1,9 @@
-#include "tracer/attributor.h"
+#include "tracer/cupti/attributor.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "tracer/address_map.h"
+#include "tracer/record/address_map.h"
 
 namespace forefetch::tracer {
 namespace {

@@ -1,10 +1,10 @@
-#include "tracer/event_buffers.h"
+#include "tracer/record/event_buffers.h"
 
 #include <gtest/gtest.h>
 
 #include <thread>
 
-#include "tracer/profile_format.h"
+#include "tracer/format/profile_format.h"
 
 namespace forefetch::tracer {
 namespace {

@@ -7,10 +7,10 @@
 #include <set>
 #include <sstream>
 
-#include "tracer/profile_format.h"
-#include "tracer/profile_path.h"
-#include "tracer/profile_reader.h"
-#include "tracer/profile_writer.h"
+#include "tracer/format/profile_format.h"
+#include "tracer/format/profile_path.h"
+#include "tracer/format/profile_reader.h"
+#include "tracer/format/profile_writer.h"
 
 namespace forefetch::tracer {
 namespace {

@@ -1,11 +1,11 @@
-#include "tracer/recorder.h"
+#include "tracer/record/recorder.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <cstdlib>
 
-#include "tracer/profile_reader.h"
+#include "tracer/format/profile_reader.h"
 
 namespace forefetch::tracer {
 namespace {

@@ -1,0 +1,24 @@
+// Finds the loop that a program is in, from its uses alone.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "prefetch/model/use.h"
+
+namespace forefetch {
+
+struct FoundCycle {
+  Cycle cycle;
+  Tick end = 0;  // The tick at which the next repetition began.
+};
+
+// Returns the latest repetition of the period that explains the longest stretch of recent history,
+// once a quarter of it has recurred. Repetitions need not be equal: launch counts may drift, and
+// scratch memory may rotate. `history` is sorted by tick. Takes time near linear in its length.
+std::optional<FoundCycle> FindCycle(std::span<const Use> history);
+
+// The total size of the units that the cycle touches.
+Bytes WorkingSet(const Cycle& cycle);
+
+}  // namespace forefetch

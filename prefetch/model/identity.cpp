@@ -1,0 +1,41 @@
+#include "prefetch/model/identity.h"
+
+#include <algorithm>
+
+namespace forefetch {
+
+KernelKey KeyOfKernel(std::string_view name) {
+  std::uint64_t hash = 0;
+  for (const char c : name) hash = StableMix(hash, static_cast<unsigned char>(c));
+  return KernelKey{static_cast<std::uint32_t>(hash) | 1U};
+}
+
+Use Signature(Tick tick, KernelKey kernel, std::span<const Use> uses) {
+  auto hash = static_cast<std::uint64_t>(kernel);
+  for (const Use& use : uses) {
+    if (use.evidence == Evidence::kArgument)
+      hash = StableMix(hash, static_cast<std::uint64_t>(use.unit));
+  }
+  return {tick, UnitId{hash}, 0, kernel, Evidence::kSignature};
+}
+
+Identity Identities::Take(Bytes size) {
+  Slots& slots = slots_[size];
+  if (slots.vacant.empty()) return {size, slots.next++};
+  return {size, slots.vacant.extract(slots.vacant.begin()).value()};
+}
+
+void Identities::Return(Identity identity) {
+  Slots& slots = slots_[identity.size];
+  slots.vacant.insert(identity.slot);
+  if (slots.vacant.size() == slots.next) slots_.erase(identity.size);
+}
+
+Granularity::Piece Granularity::PieceAt(Identity identity, Bytes offset) const {
+  const Bytes stride = PieceSize(identity.size);
+  const std::uint64_t index = offset / stride;
+  return {identity.Piece(index), index * stride,
+          RoundUp(std::min(stride, identity.size - (index * stride)), kPage)};
+}
+
+}  // namespace forefetch

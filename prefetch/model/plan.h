@@ -1,0 +1,43 @@
+// What stays on the card through a cycle, what is read from the host, and what moves when.
+#pragma once
+
+#include <vector>
+
+#include "prefetch/model/use.h"
+
+namespace forefetch {
+
+enum class Placement : std::uint8_t { kResident, kStreamed, kFar };
+
+struct Plan {
+  struct Unit {
+    UnitId id;
+    Bytes size;
+    Placement placement;
+    double far_ns = 0;  // For a far unit, the time of the kernels that read it in one cycle.
+  };
+
+  // One round trip. `evict_after` lies within the cycle; the other ticks may lie in the next lap.
+  struct Absence {
+    UnitId unit;
+    Bytes size;
+    Tick evict_after;  // The last launch that uses the unit.
+    Tick bring_after;  // Once this launch is issued, evictions have made room for it.
+    Tick due;          // The next launch that uses it.
+  };
+
+  Cycle cycle;
+  Bytes capacity = 0;
+  std::vector<Unit> units;        // Every unit of the cycle.
+  std::vector<Absence> absences;  // In order of `due`, modulo the cycle.
+  Bytes slack = 0;                // Room kept for transfers to run ahead of the kernels.
+  Bytes bytes_per_cycle = 0;      // Fetched.
+
+  Bytes BytesPlaced(Placement placement) const {
+    Bytes total = 0;
+    for (const Unit& unit : units) total += unit.placement == placement ? unit.size : 0;
+    return total;
+  }
+};
+
+}  // namespace forefetch

@@ -1,0 +1,138 @@
+#include "prefetch/plan/gap_choice.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <queue>
+#include <span>
+#include <tuple>
+
+namespace forefetch {
+namespace {
+
+using Gap = Timeline::Gap;
+
+// Reorders `units`, given in order of first use, so that the bytes of every prefix are spread
+// evenly over the cycle: each half of the time span is ordered so, and the halves are merged by
+// drawing from the one that has given less.
+void Interleave(const Timeline& timeline, std::span<std::size_t> units, double from, double to) {
+  if (units.size() < 2 || to - from < 1e-9) return;
+  const double middle = (from + to) / 2;
+  const auto split = std::ranges::partition_point(units, [&](std::size_t unit) {
+    return timeline.elapsed[timeline.units[unit].ticks.front()] < middle;
+  });
+  Interleave(timeline, {units.begin(), split}, from, middle);
+  Interleave(timeline, {split, units.end()}, middle, to);
+
+  std::vector<std::pair<Bytes, std::size_t>> keyed;
+  for (const auto half : {std::span(units.begin(), split), std::span(split, units.end())}) {
+    Bytes given = 0;
+    for (const std::size_t unit : half) {
+      keyed.emplace_back(given + (timeline.units[unit].size / 2), unit);
+      given += timeline.units[unit].size;
+    }
+  }
+  std::ranges::inplace_merge(keyed, keyed.begin() + (split - units.begin()));
+  std::ranges::transform(keyed, units.begin(), [](const auto& pair) { return pair.second; });
+}
+
+// Drops the gaps that later choices made needless, last chosen first.
+GapChoice Prune(const Timeline& timeline, const GapChoice& chosen, LevelTree& excess) {
+  GapChoice kept;
+  for (auto it = chosen.rbegin(); it != chosen.rend(); ++it) {
+    const Gap& gap = timeline.gaps[*it];
+    if (excess.Max(gap.leaves, gap.next_use) + gap.size <= 0) {
+      excess.Add(gap.leaves, gap.next_use, gap.size);
+    } else {
+      kept.push_back(*it);
+    }
+  }
+  return kept;
+}
+
+}  // namespace
+
+SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
+                             const absl::flat_hash_set<UnitId>& preferred)
+    : timeline_(timeline), order_(timeline.gaps.size()) {
+  std::vector<std::size_t> units(timeline.units.size());
+  std::iota(units.begin(), units.end(), 0);
+  // Only units with a long gap are likely to be taken, so only they are balanced.
+  std::vector<Tick> longest(units.size());
+  for (const Gap& gap : timeline.gaps) {
+    longest[gap.unit] = std::max(longest[gap.unit], gap.next_use - gap.last_use);
+  }
+  const auto length_class = [&](Tick ticks) {
+    return static_cast<int>(std::ceil(std::log2(0.7 * static_cast<double>(timeline.length) /
+                                                static_cast<double>(std::max<Tick>(ticks, 1)))));
+  };
+  const auto group = [&](std::size_t unit) {
+    const Timeline::Unit& self = timeline.units[unit];
+    const int reluctance = self.size > largest ? 2 : 1;
+    return std::pair(length_class(longest[unit]), preferred.contains(self.id) ? 0 : reluctance);
+  };
+  std::ranges::stable_sort(units, {}, group);
+  for (auto begin = units.begin(); begin != units.end();) {
+    const auto end = std::ranges::upper_bound(begin, units.end(), group(*begin), {}, group);
+    Interleave(timeline, {begin, end}, 0, 1);
+    begin = end;
+  }
+  std::vector<std::size_t> rank(units.size());
+  for (std::size_t i = 0; i < units.size(); ++i) rank[units[i]] = i;
+
+  std::vector<std::tuple<int, int, std::size_t>> keys;
+  keys.reserve(order_.size());
+  for (const Gap& gap : timeline.gaps) {
+    keys.emplace_back(length_class(gap.next_use - gap.last_use), group(gap.unit).second,
+                      rank[gap.unit]);
+  }
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::stable_sort(order_, {}, [&](std::size_t gap) { return keys[gap]; });
+}
+
+GapChoice SpreadChooser::Choose(std::int64_t allowance) const {
+  LevelTree excess = timeline_.Excess(allowance);
+  GapChoice chosen;
+  for (const std::size_t index : order_) {
+    if (excess.Max() <= 0) break;
+    const Gap& gap = timeline_.gaps[index];
+    if (excess.Max(gap.leaves, gap.next_use) <= 0) continue;
+    excess.Add(gap.leaves, gap.next_use, -gap.size);
+    chosen.push_back(index);
+  }
+  return Prune(timeline_, chosen, excess);
+}
+
+GapChoice ChooseFurthest(const Timeline& timeline, std::int64_t allowance) {
+  const std::vector<Gap>& gaps = timeline.gaps;
+  const auto start_of = [&](const Gap& gap) { return gap.leaves % timeline.length; };
+  const auto end_of = [&](const Gap& gap) { return start_of(gap) + gap.next_use - gap.leaves; };
+
+  std::priority_queue<std::pair<Tick, std::size_t>> open;
+  for (std::size_t i = 0; i < gaps.size(); ++i) {
+    if (end_of(gaps[i]) > timeline.length) open.emplace(end_of(gaps[i]) - timeline.length, i);
+  }
+  LevelTree excess = timeline.Excess(allowance);
+  std::vector<bool> taken(gaps.size());
+  GapChoice chosen;
+  std::size_t next = 0;
+  for (Tick tick = 0; tick < timeline.length; ++tick) {
+    for (; next < gaps.size() && start_of(gaps[next]) == tick; ++next) {
+      open.emplace(end_of(gaps[next]), next);
+    }
+    while (!open.empty() && open.top().first > tick && excess.Max(tick, tick + 1) > 0) {
+      const std::size_t index = open.top().second;
+      open.pop();
+      if (taken[index]) continue;
+      taken[index] = true;
+      excess.Add(gaps[index].leaves, gaps[index].next_use, -gaps[index].size);
+      chosen.push_back(index);
+    }
+  }
+  std::ranges::stable_sort(chosen, std::greater{}, [&](std::size_t index) {
+    return gaps[index].next_use - gaps[index].leaves;
+  });
+  return Prune(timeline, chosen, excess);
+}
+
+}  // namespace forefetch

@@ -1,0 +1,229 @@
+#include "prefetch/plan/planner.h"
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "prefetch/learn/cycle_finder.h"
+#include "prefetch/plan/cost_model.h"
+#include "prefetch/plan/gap_choice.h"
+#include "prefetch/plan/timeline.h"
+
+namespace forefetch {
+namespace {
+
+using Gap = Timeline::Gap;
+
+// A far read does not overlap other work, so it must be clearly cheaper than a whole transfer.
+constexpr double kSparseShare = 0.6;
+// Far times are known by kernel and size. Small blocks hold too many different things for that.
+constexpr Bytes kSmallestSparse = MiB(64);
+// Slack to try, in typical units.
+constexpr std::array kSlacks = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0};
+// Traffic that slack may add to the least that any choice moves.
+constexpr double kExtraTraffic = 0.13;
+// The predicted time that is worth losing to keep the streamed units as they are.
+constexpr double kKeepBonus = 0.02;
+// GPU time as a share of link time: a link-bound loop, and one where both must overlap fully.
+constexpr std::array kComputeShares = {0.3, 1.0};
+constexpr double kHostBoundShare = 0.7;
+
+absl::flat_hash_set<UnitId> ChooseFar(Plan& plan, const Costs& costs, const FarTimes& far_times,
+                                      const absl::flat_hash_set<UnitId>& far_now) {
+  struct Reads {
+    Bytes size = 0;
+    double ns = 0;
+  };
+  absl::flat_hash_map<UnitId, Reads> reads;
+  for (const Use& use : plan.cycle.uses) {
+    if (!use.touches_memory() || use.size < kSmallestSparse) continue;
+    Reads& unit = reads[use.unit];
+    unit.size = use.size;
+    if (use.evidence == Evidence::kDoubtful) continue;
+    const auto time = far_times.find({use.kernel, use.size});
+    unit.ns += time != far_times.end() ? time->second : std::numeric_limits<double>::infinity();
+  }
+  std::vector<std::tuple<bool, double, UnitId>> sparse;
+  for (const auto& [id, unit] : reads) {
+    const double share = unit.ns * costs.link_bytes_per_ns / static_cast<double>(unit.size);
+    if (share < kSparseShare) sparse.emplace_back(!far_now.contains(id), share, id);
+  }
+  std::ranges::sort(sparse);
+
+  absl::flat_hash_set<UnitId> far;
+  Bytes near = WorkingSet(plan.cycle);
+  for (const auto& [must_move, share, id] : sparse) {
+    if (near <= plan.capacity) break;
+    far.insert(id);
+    near -= reads[id].size;
+    plan.units.push_back({id, reads[id].size, Placement::kFar, reads[id].ns});
+  }
+  return far;
+}
+
+// The size of the unit that holds the median byte.
+Bytes TypicalSize(const Timeline& timeline) {
+  std::vector<Bytes> sizes;
+  Bytes total = 0;
+  for (const Timeline::Unit& unit : timeline.units) total += sizes.emplace_back(unit.size);
+  std::ranges::sort(sizes);
+  Bytes below = 0;
+  for (const Bytes size : sizes) {
+    below += size;
+    if (2 * below >= total) return size;
+  }
+  return 0;
+}
+
+// Starts each fetch as early as there is room for it, in order of need.
+std::vector<Plan::Absence> Schedule(const Timeline& timeline, GapChoice chosen,
+                                    std::int64_t capacity) {
+  constexpr int kLaps = 4;
+  const Tick length = timeline.length;
+  std::ranges::sort(chosen, {}, [&](std::size_t index) {
+    return std::pair(timeline.gaps[index].next_use % length, index);
+  });
+  LevelTree unrolled = timeline.Excess(capacity, kLaps);
+  LevelTree circular = timeline.Excess(capacity);
+  for (const std::size_t index : chosen) {
+    const Gap& gap = timeline.gaps[index];
+    circular.Add(gap.leaves, gap.next_use, -gap.size);
+    for (Tick lap = 0; lap < kLaps * length; lap += length) {
+      unrolled.Add(lap + gap.leaves, lap + gap.next_use, -gap.size);
+    }
+  }
+
+  // On a circle the first fetch would take all the room, so the leads are found on a line of laps.
+  std::vector<Tick> leads(chosen.size());
+  Tick previous = length;
+  for (Tick lap = length; lap < kLaps * length; lap += length) {
+    for (std::size_t i = 0; i < chosen.size(); ++i) {
+      const Gap& gap = timeline.gaps[chosen[i]];
+      const Tick due = lap + (gap.next_use % length);
+      previous = unrolled.ClearSince(std::max(previous, due - length), due, -gap.size);
+      leads[i] = std::min(due - previous, gap.next_use - gap.leaves);
+      unrolled.Add(due - leads[i], due, gap.size);
+    }
+  }
+
+  std::vector<Plan::Absence> absences;
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    const Gap& gap = timeline.gaps[chosen[i]];
+    const Tick start = circular.ClearSince(gap.next_use - leads[i], gap.next_use, -gap.size);
+    circular.Add(start, gap.next_use, gap.size);
+    if (start == gap.leaves) continue;  // There is room for it to stay.
+    absences.push_back({timeline.units[gap.unit].id, static_cast<Bytes>(gap.size), gap.last_use,
+                        start - 1, gap.next_use});
+  }
+  return absences;
+}
+
+struct Option {
+  GapChoice gaps;
+  Bytes slack = 0;
+  double bonus = 0;
+  Bytes bytes = 0;
+};
+
+std::vector<Option> Options(const Timeline& timeline, Bytes capacity,
+                            const absl::flat_hash_set<UnitId>& streamed_now) {
+  const Bytes typical = TypicalSize(timeline);
+  // Units of one size take over each other's memory as it is.
+  absl::flat_hash_set<UnitId> alike;
+  for (const Timeline::Unit& unit : timeline.units) {
+    if (unit.size == typical) alike.insert(unit.id);
+  }
+  const std::array choosers = {SpreadChooser(timeline, typical + (typical / 2)),
+                               SpreadChooser(timeline, typical - 1),
+                               SpreadChooser(timeline, typical + (typical / 2), alike)};
+  const SpreadChooser conservative(timeline, typical + (typical / 2), streamed_now);
+  std::vector<Option> options;
+  for (const double units : kSlacks) {
+    const auto slack = static_cast<Bytes>(units * static_cast<double>(typical));
+    if (slack > capacity / 2) break;
+    const auto allowance = static_cast<std::int64_t>(capacity - slack);
+    for (const SpreadChooser& chooser : choosers)
+      options.push_back({chooser.Choose(allowance), slack});
+    if (!streamed_now.empty())
+      options.push_back({conservative.Choose(allowance), slack, kKeepBonus});
+    options.push_back({ChooseFurthest(timeline, allowance), slack});
+  }
+  for (Option& option : options) {
+    for (const std::size_t gap : option.gaps) option.bytes += timeline.gaps[gap].size;
+  }
+  return options;
+}
+
+// The plan's time over the floor, summed over the kinds of loop that this one may be.
+double Penalty(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
+               const Costs& costs) {
+  const double link_ns = static_cast<double>(least) / costs.link_bytes_per_ns;
+  double penalty = static_cast<double>(absences.size()) * costs.move_ns / link_ns;
+  std::vector<double> gpu(timeline.work.size());
+  for (const double share : kComputeShares) {
+    std::ranges::transform(timeline.work, gpu.begin(),
+                           [&](double work) { return work * share * link_ns; });
+    penalty += PredictCycleNs(absences, {gpu, {}}, costs) / link_ns;
+  }
+  // Where the program cannot launch as fast as the GPU runs, every launch takes about as long.
+  std::ranges::fill(gpu, kHostBoundShare * link_ns / static_cast<double>(gpu.size()));
+  return penalty + (PredictCycleNs(absences, {gpu, {}}, costs) / link_ns);
+}
+
+void Summarise(const Timeline& timeline, Plan& plan) {
+  absl::flat_hash_set<UnitId> streamed;
+  for (const Plan::Absence& absence : plan.absences) {
+    streamed.insert(absence.unit);
+    plan.bytes_per_cycle += absence.size;
+  }
+  for (const Timeline::Unit& unit : timeline.units) {
+    plan.units.push_back(
+        {unit.id, unit.size,
+         streamed.contains(unit.id) ? Placement::kStreamed : Placement::kResident});
+  }
+}
+
+}  // namespace
+
+Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& far_times,
+              const Incumbents& incumbents) {
+  Plan plan;
+  plan.cycle = std::move(cycle);
+  plan.capacity = capacity;
+  const Timeline timeline(plan.cycle, costs.grace,
+                          ChooseFar(plan, costs, far_times, incumbents.far));
+
+  const std::vector<Option> options = Options(timeline, capacity, incumbents.streamed);
+  const Bytes least = std::ranges::min(options, {}, &Option::bytes).bytes;
+  double best = std::numeric_limits<double>::infinity();
+  for (const Option& option : options) {
+    if (least == 0) break;
+    if (static_cast<double>(option.bytes) > (1 + kExtraTraffic) * static_cast<double>(least))
+      continue;
+    auto absences = Schedule(timeline, option.gaps, static_cast<std::int64_t>(capacity));
+    const double penalty = Penalty(timeline, absences, least, costs) * (1 - option.bonus);
+    if (penalty >= best) continue;
+    best = penalty;
+    plan.absences = std::move(absences);
+    plan.slack = option.slack;
+  }
+
+  Summarise(timeline, plan);
+  return plan;
+}
+
+Plan PlanInOrder(Cycle cycle, Bytes capacity) {
+  Plan plan{std::move(cycle), capacity};
+  const Timeline timeline(plan.cycle, 0);
+  GapChoice long_gaps;
+  for (std::size_t i = 0; i < timeline.gaps.size(); ++i) {
+    const Gap& gap = timeline.gaps[i];
+    if (gap.next_use - gap.last_use > timeline.length / 8) long_gaps.push_back(i);
+  }
+  plan.slack = capacity / 2;
+  plan.absences = Schedule(timeline, long_gaps, static_cast<std::int64_t>(plan.slack));
+  Summarise(timeline, plan);
+  return plan;
+}
+
+}  // namespace forefetch

@@ -1,0 +1,287 @@
+#include "prefetch/policy/pilot.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "prefetch/model/identity.h"
+
+namespace forefetch {
+namespace {
+
+constexpr Tick kLeastSearchInterval = 8;
+constexpr Tick kLongestSearchInterval = 1 << 16;
+constexpr std::size_t kUsesPerLesson = 1 << 14;
+constexpr absl::Duration kLongestWait = absl::Seconds(3);
+constexpr std::size_t kDormantPlans = 3;
+constexpr std::int64_t kStreakToResume = 12;
+constexpr std::int64_t kLongestPatience = 64;
+// Misses are tolerated up to this fraction of what the plan moves.
+constexpr Bytes kMissTolerance = 20;
+constexpr Bytes kFlawTolerance = 36;
+// One lap may miss up to this fraction by chance: stale pointers in arguments come and go.
+constexpr Bytes kChanceMisses = 5;
+// A warm start allows this long for loading the model and for a first step that is unlike the rest.
+constexpr Tick kLoadingCycles = 2;
+constexpr Tick kLongestLoading = 8192;
+constexpr std::size_t kMostNewcomers = 1 << 16;
+
+}  // namespace
+
+Pilot::Pilot(Engine& engine, std::function<void()> on_lap)
+    : engine_(engine),
+      on_lap_(std::move(on_lap)),
+      sees_faults_(engine.SeesFaults()),
+      learner_(engine) {}
+
+bool Pilot::WarmStart(Cycle cycle, const FarTimes& far_times, Bytes set_aside) {
+  Learner::Outcome outcome = learner_.PlanRecorded(std::move(cycle), far_times, set_aside);
+  if (!outcome.replayer) return false;
+  const absl::MutexLock lock(&mutex_);
+  Adopt(std::move(outcome));
+  unproven_warm_start_ = true;
+  loaded_by_ = now_ + std::min(kLoadingCycles * active_->plan().cycle.length, kLongestLoading);
+  return true;
+}
+
+bool Pilot::ForgetWarmStart() {
+  const absl::MutexLock lock(&mutex_);
+  if (!unproven_warm_start_) return false;
+  StandDown();
+  dormant_.clear();
+  return true;
+}
+
+void Pilot::Stop() {
+  {
+    const absl::MutexLock lock(&mutex_);
+    stopped_ = true;
+  }
+  learner_.Stop();
+}
+
+void Pilot::OnAllocate(UnitId unit) {
+  const absl::MutexLock lock(&mutex_);
+  changed_at_ = now_;
+  if (MayBeLoading(now_) && newcomers_.size() < kMostNewcomers) newcomers_.push_back(unit);
+}
+
+void Pilot::OnFree(UnitId unit) {
+  const absl::MutexLock lock(&mutex_);
+  if (now_ > 0 && recent_.size() < 2 * kUsesPerLesson) {
+    recent_.push_back({now_, unit, 0, {}, Evidence::kFree});
+  }
+}
+
+Tick Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs) {
+  if (await_learner_.load(std::memory_order_relaxed) && await_learner_.exchange(false)) {
+    learner_.AwaitOutcome(kLongestWait);
+  }
+  const absl::MutexLock lock(&mutex_);
+  if (lesson_at_ >= 0) TakeOutcome();
+
+  const std::size_t first = recent_.size();
+  for (const Need& need : needs) {
+    recent_.push_back({now_, need.unit, need.size, kernel,
+                       need.doubtful ? Evidence::kDoubtful : Evidence::kArgument});
+  }
+  if (sees_faults_) recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
+  Follow(std::span(recent_).subspan(first));
+
+  if (active_) {
+    if (const std::span<const Use> unnamed = active_->UnnamedUses(); !unnamed.empty()) {
+      // Other kernels ran in the planned ones' place, and may have faulted anything in.
+      const bool astray = unnamed.front().kernel != kernel;
+      needs_reconcile_ |= !astray && launches_astray_ >= kStreakToResume;
+      launches_astray_ = astray ? launches_astray_ + 1 : 0;
+    }
+    if (std::exchange(needs_reconcile_, false)) active_->Reconcile(engine_, now_);
+    active_->HintBefore(engine_, now_);
+    for (const UnitId unit : std::exchange(newcomers_, {})) active_->Welcome(engine_, now_, unit);
+    engine_.Commit();
+    for (Need& need : needs) {
+      need.next_use = std::min(kNever, now_ + active_->UntilNextUse(need.unit));
+    }
+    for (Use use : active_->UnnamedUses()) {
+      // Another kernel's uses would enter the history as if they had been seen.
+      if (use.kernel != kernel) continue;
+      use.tick = now_;
+      recent_.push_back(use);
+    }
+  }
+  return now_++;
+}
+
+void Pilot::AfterLaunch(Tick tick) {
+  const absl::MutexLock lock(&mutex_);
+  if (active_ && !needs_reconcile_) {
+    const auto uses = std::ranges::equal_range(recent_, tick, {}, &Use::tick);
+    active_->HintAfter(engine_, now_ - 1, {uses.begin(), uses.end()});
+    engine_.Commit();
+  }
+  Teach();
+}
+
+void Pilot::Follow(std::span<const Use> uses) {
+  for (const auto& replayer : dormant_) replayer->Follow(uses);
+  if (!active_) {
+    const auto resumed = std::ranges::find_if(dormant_, [](const auto& replayer) {
+      return replayer->follower().streak() >= kStreakToResume;
+    });
+    if (resumed == dormant_.end()) return;
+    Verbose("launch %lld: back in a known cycle", static_cast<long long>(now_));
+    Activate(std::move(*resumed));
+    dormant_.erase(resumed);
+    return;
+  }
+  if (active_->Follow(uses)) {
+    needs_reconcile_ = true;
+    ++lap_.jumps;
+    ++ProcessCounters().resyncs;
+  }
+  if (active_->follower().lost() && !unproven_warm_start_) {
+    Verbose("launch %lld: the program left its cycle", static_cast<long long>(now_));
+    StandDown();
+  } else if (active_->laps() > lap_.number) {
+    FinishLap();
+  }
+}
+
+bool Pilot::MayBeLoading(Tick tick) const { return unproven_warm_start_ && tick < loaded_by_; }
+
+void Pilot::FinishLap() {
+  if (lap_.jumps == 0) {
+    ++ProcessCounters().cycles_replayed;
+    ProcessCounters().replay = true;
+    on_lap_();
+  }
+  const Plan& plan = active_->plan();
+  const Bytes missed = engine_.MissedBytes() - lap_.missed_before;
+  const Bytes capacity = engine_.Capacity();
+  const Bytes moved_by = std::max(capacity, plan.capacity) - std::min(capacity, plan.capacity);
+  // A pass over the same units, such as loading them, keeps their order but not their timing.
+  const Tick drift = now_ - active_->follower().position() - lap_.drift_before;
+  const bool in_step = lap_.jumps == 0 && std::abs(drift) <= 1 + (plan.cycle.length / 8);
+  if (!in_step && MayBeLoading(lap_.began)) {
+    Verbose("launch %lld: a lap that is taken for loading", static_cast<long long>(now_));
+    // Its faults have moved units unseen, so the engine must forget where they were.
+    if (sees_faults_) engine_.StandDown();
+    needs_reconcile_ = true;
+    StartLap();
+    return;
+  }
+  // Chance misses differ from lap to lap; a flaw in the plan costs the same every time.
+  const Bytes missed_before = std::exchange(missed_last_lap_, missed);
+  const bool missed_again =
+      std::min(missed, missed_before) >
+      plan.bytes_per_cycle / (missed == missed_before ? kFlawTolerance : kMissTolerance);
+  const bool smooth = in_step && !missed_again && missed <= plan.bytes_per_cycle / kChanceMisses;
+  const bool resized = moved_by > std::max(plan.slack / 2, plan.capacity / 256);
+  if (smooth) {
+    unproven_warm_start_ = false;
+    outgrown_ = false;
+  } else {
+    Verbose("launch %lld: a lap with %d jumps, %s missed and a drift of %lld launches",
+            static_cast<long long>(now_), lap_.jumps, FormatBytes(missed).c_str(),
+            static_cast<long long>(drift));
+  }
+  // A miss displaces something that the plan counts on.
+  if (missed > 0) needs_reconcile_ = true;
+
+  ++laps_since_plan_;
+  if ((!smooth || resized) && laps_since_plan_ >= patience_) {
+    goal_ = Learner::Goal::kPlan;
+    // A loop that no plan fits exactly is not worth a new plan on every lap.
+    patience_ = std::min(patience_ * 2, kLongestPatience);
+    laps_since_plan_ = 0;
+  } else if (smooth && laps_since_plan_ > 4 * patience_) {
+    patience_ = 1;
+  }
+  if (goal_ == Learner::Goal::kRemember && sees_faults_ &&
+      (std::has_single_bit(static_cast<std::uint64_t>(laps_since_plan_)) ||
+       laps_since_plan_ % kLongestPatience == 0)) {
+    goal_ = Learner::Goal::kReview;
+  }
+  StartLap();
+}
+
+void Pilot::StartLap() {
+  lap_ = {active_->laps(), now_, engine_.MissedBytes(), now_ - active_->follower().position()};
+}
+
+void Pilot::Teach() {
+  if (stopped_) {
+    if (recent_.size() >= kUsesPerLesson) recent_.clear();
+    return;
+  }
+  const bool searching =
+      !active_ || outgrown_ ||
+      (unproven_warm_start_ && !MayBeLoading(now_) && active_->follower().lost());
+  // Searches grow rarer as the history grows, so that their cost per launch stays small.
+  const Tick interval = std::clamp(std::max((now_ - changed_at_) / 8, now_ / 64),
+                                   kLeastSearchInterval, kLongestSearchInterval);
+  if (lesson_at_ >= 0) {
+    if (now_ >= await_at_) {
+      await_at_ = kNever;
+      await_learner_ = true;
+    }
+    return;
+  }
+  if (searching && now_ - searched_at_ >= interval) {
+    searched_at_ = now_;
+    if (engine_.Oversubscribed()) goal_ = Learner::Goal::kPlan;
+  }
+  if (goal_ == Learner::Goal::kRemember && recent_.size() < kUsesPerLesson) return;
+  if (goal_ != Learner::Goal::kRemember) engine_.MarkProgress();
+  stopped_ = !learner_.Submit({std::exchange(recent_, {}), now_, std::exchange(goal_, {})});
+  if (stopped_) return;
+  lesson_at_ = now_;
+  await_at_ = now_ + (searching ? interval / 2 : active_->plan().cycle.length / 2);
+}
+
+void Pilot::TakeOutcome() {
+  std::optional<Learner::Outcome> outcome = learner_.TakeOutcome();
+  if (!outcome) return;
+  const Tick since = std::exchange(lesson_at_, -1);
+  outgrown_ |= outcome->searched;
+  if (!outcome->replayer) return;
+  outcome->replayer->CatchUp(recent_, since, now_);
+  if (!outcome->replayer->follower().lost()) Adopt(std::move(*outcome));
+}
+
+void Pilot::Adopt(Learner::Outcome outcome) {
+  const Plan& plan = outcome.replayer->plan();
+  Counters& counters = ProcessCounters();
+  ++counters.plans;
+  counters.cycle_launches = plan.cycle.length;
+  counters.planned_bytes_per_cycle = plan.bytes_per_cycle;
+  counters.furthest_next_use_bytes = outcome.floor_bytes;
+  counters.streamed_bytes = plan.BytesPlaced(Placement::kStreamed);
+  Verbose(
+      "launch %lld: a cycle of %lld launches; %s resident, %s far, %s fetched a cycle, %s slack",
+      static_cast<long long>(now_), static_cast<long long>(plan.cycle.length),
+      FormatBytes(plan.BytesPlaced(Placement::kResident)).c_str(),
+      FormatBytes(plan.BytesPlaced(Placement::kFar)).c_str(),
+      FormatBytes(plan.bytes_per_cycle).c_str(), FormatBytes(plan.slack).c_str());
+  Activate(std::move(outcome.replayer));
+}
+
+void Pilot::Activate(std::unique_ptr<Replayer> replayer) {
+  active_ = std::move(replayer);
+  needs_reconcile_ = true;
+  unproven_warm_start_ = false;
+  outgrown_ = false;
+  laps_since_plan_ = 0;
+  StartLap();
+}
+
+void Pilot::StandDown() {
+  engine_.StandDown();
+  if (dormant_.size() == kDormantPlans) dormant_.erase(dormant_.begin());
+  dormant_.push_back(std::move(active_));
+  unproven_warm_start_ = false;
+  changed_at_ = now_;
+}
+
+}  // namespace forefetch

@@ -1,0 +1,71 @@
+// Follows the live launches through a plan and gives the engine its hints.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "prefetch/policy/engine.h"
+#include "prefetch/policy/follower.h"
+
+namespace forefetch {
+
+// Not thread-safe. Building one takes time in proportion to the cycle; each launch takes little.
+class Replayer {
+ public:
+  explicit Replayer(Plan plan);
+
+  // Notes a launch. Returns true if the position jumped, after which `Reconcile` is needed.
+  bool Follow(std::span<const Use> uses) { return follower_.Step(uses); }
+  // Notes the launches in [from, to), whose uses are among the sorted `history`.
+  void CatchUp(std::span<const Use> history, Tick from, Tick to);
+
+  // Hints whatever puts every unit where the plan has it just before the launch last followed,
+  // which is at `now` on the engine's clock.
+  void Reconcile(Engine& engine, Tick now);
+  // Brings a unit that has just been allocated, if the plan has it on the card here.
+  void Welcome(Engine& engine, Tick now, UnitId unit) const;
+  // Hints what the plan has before that launch, and what it has right after it.
+  void HintBefore(Engine& engine, Tick now);
+  void HintAfter(Engine& engine, Tick now, std::span<const Use> uses);
+
+  // Launches from the one last followed until the unit's next use; kNever for a stranger.
+  Tick UntilNextUse(UnitId unit) const;
+  // The uses that only faults revealed, of the launch last followed. Once they are prefetched they
+  // fault no more, so the caller must enter them in the history itself.
+  std::span<const Use> UnnamedUses() const;
+
+  const Plan& plan() const { return plan_; }
+  const Follower& follower() const { return follower_; }
+  std::int64_t laps() const { return follower_.position() / plan_.cycle.length; }
+
+ private:
+  struct Hint {
+    Tick after;
+    bool is_bring;
+    Tick until_due;
+    UnitId unit;
+
+    auto operator<=>(const Hint&) const = default;
+  };
+  struct Unit {
+    std::vector<Tick> ticks;
+    std::vector<std::size_t> absences;  // In order of `evict_after`.
+    Tick last_stray = -kNever;
+  };
+
+  void HintThrough(Engine& engine, Tick now, Tick position);
+  // For how many launches after `position` the unit has been away, or -1 if it is not.
+  Tick AwayFor(const Unit& unit, Tick position) const;
+  Tick UntilUse(const Unit& unit, Tick position) const;
+
+  Plan plan_;
+  Follower follower_;
+  std::vector<Hint> hints_;
+  std::vector<Use> unnamed_;
+  absl::flat_hash_map<UnitId, Unit> units_;
+  Tick next_lap_ = 0;  // With `next_hint_`, the first hint not yet given.
+  std::size_t next_hint_ = 0;
+};
+
+}  // namespace forefetch

@@ -1,0 +1,85 @@
+#include "shim/engines/pinned/tiers/mapping.h"
+
+#include <atomic>
+
+#include "absl/container/inlined_vector.h"
+#include "base/driver.h"
+
+namespace forefetch::pinned {
+namespace {
+
+constexpr Bytes kWindow = GiB(4);
+// Above counts and the usual positive floats (0x3..., 0x4...), below the negative ones (0xb...).
+constexpr Bytes kOffsetInWindow = 0x5000'0000;
+// Successive allocations start at different offsets, lest they compete for the same TLB sets.
+constexpr Bytes kOffsets = 16;
+// Leaves most of the address space to the program.
+constexpr int kMostWindows = 8192;
+
+std::atomic<int> windows = 0;
+
+}  // namespace
+
+Bytes SizeOf(std::span<const Chunk> chunks) {
+  Bytes size = 0;
+  for (const Chunk& chunk : chunks) size += chunk.size;
+  return size;
+}
+
+CUresult Grant(CUdeviceptr address, Bytes size, std::span<const CUdevice> devices) {
+  absl::InlinedVector<CUmemAccessDesc, 2> access;
+  for (const CUdevice device : devices) {
+    access.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+  }
+  return Cuda().MemSetAccess(address, size, access.data(), access.size());
+}
+
+CUresult Map(CUdeviceptr address, std::span<const Chunk> chunks,
+             std::span<const CUdevice> devices) {
+  CUresult result = CUDA_SUCCESS;
+  Bytes size = 0;
+  std::size_t mapped = 0;
+  for (const Chunk& chunk : chunks) {
+    result = Cuda().MemMap(address + size, chunk.size, 0, chunk.handle, 0);
+    if (result != CUDA_SUCCESS) break;
+    size += chunk.size;
+    ++mapped;
+  }
+  if (result == CUDA_SUCCESS && size > 0) result = Grant(address, size, devices);
+  if (result != CUDA_SUCCESS) Unmap(address, chunks.first(mapped));
+  return result;
+}
+
+CUresult Unmap(CUdeviceptr address, std::span<const Chunk> chunks) {
+  return chunks.empty() ? CUDA_SUCCESS : Cuda().MemUnmap(address, SizeOf(chunks));
+}
+
+CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream) {
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    const CUresult result = Cuda().MemcpyAsync(to[i].alias, from[i].alias, to[i].size, stream);
+    if (result != CUDA_SUCCESS) return result;
+  }
+  return CUDA_SUCCESS;
+}
+
+std::shared_ptr<Window> Window::Reserve(Bytes size) {
+  static std::atomic<Bytes> sequence = 0;
+  CUdeviceptr reserved = 0;
+  const Bytes roomy = size + kWindow;
+  if (windows < kMostWindows &&
+      Cuda().MemAddressReserve(&reserved, roomy, 0, 0, 0) == CUDA_SUCCESS) {
+    ++windows;
+    const Bytes offset = kOffsetInWindow + (sequence++ % kOffsets * kSplitStep);
+    return std::make_shared<Window>(reserved, roomy, RoundUp(reserved - offset, kWindow) + offset);
+  }
+  if (Cuda().MemAddressReserve(&reserved, size, 0, 0, 0) != CUDA_SUCCESS) return nullptr;
+  ++windows;
+  return std::make_shared<Window>(reserved, size, reserved);
+}
+
+Window::~Window() {
+  Cuda().MemAddressFree(reserved_, reserved_size_);
+  --windows;
+}
+
+}  // namespace forefetch::pinned

@@ -1,0 +1,48 @@
+// Address ranges, and putting chunks behind them. None of this waits for running work.
+#pragma once
+
+#include <cuda.h>
+
+#include <memory>
+#include <span>
+
+#include "shim/engines/pinned/tiers/chunk_store.h"
+
+namespace forefetch::pinned {
+
+// Maps the chunks end to end for `devices`. On failure nothing stays mapped.
+CUresult Map(CUdeviceptr address, std::span<const Chunk> chunks, std::span<const CUdevice> devices);
+CUresult Unmap(CUdeviceptr address, std::span<const Chunk> chunks);
+CUresult Grant(CUdeviceptr address, Bytes size, std::span<const CUdevice> devices);
+
+// Enqueues a copy between backings of the same chunk sizes, one on the host and one on the device.
+CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream);
+
+Bytes SizeOf(std::span<const Chunk> chunks);
+
+// The addresses of one allocation.
+//
+// Kernel arguments are full of words whose upper half is left over from an old pointer while the
+// lower half holds a small integer or a float. So each allocation gets a 4 GiB window to itself,
+// and lies where such lower halves rarely point: those words then name nothing, or at worst the
+// allocation that the old pointer named.
+class Window {
+ public:
+  // Null if there is no address space.
+  static std::shared_ptr<Window> Reserve(Bytes size);
+
+  Window(CUdeviceptr reserved, Bytes reserved_size, CUdeviceptr address)
+      : reserved_(reserved), reserved_size_(reserved_size), address_(address) {}
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window();
+
+  CUdeviceptr address() const { return address_; }
+
+ private:
+  CUdeviceptr reserved_;
+  Bytes reserved_size_;
+  CUdeviceptr address_;
+};
+
+}  // namespace forefetch::pinned

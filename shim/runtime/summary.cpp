@@ -1,0 +1,132 @@
+#include "shim/runtime/summary.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+
+#include "absl/strings/str_cat.h"
+#include "base/log.h"
+#include "base/options.h"
+#include "base/output_file.h"
+#include "base/units.h"
+
+namespace forefetch {
+namespace {
+
+std::atomic<pid_t> reporting_process;
+
+std::string Count(std::uint64_t count, const char* one, const char* many) {
+  return absl::StrCat(count, " ", count == 1 ? one : many);
+}
+
+bool Moved(const Counters& counters) { return counters.bytes_to_gpu + counters.bytes_to_host > 0; }
+
+std::string DescribeAllocations(const Counters& counters) {
+  std::string line =
+      absl::StrCat("redirected ", Count(counters.allocations, "allocation", "allocations"), ", ",
+                   FormatBytes(counters.peak_allocated_bytes), " at the peak");
+  if (counters.gpu_budget > 0)
+    absl::StrAppend(&line, "; GPU budget ", FormatBytes(counters.gpu_budget));
+  if (counters.peak_host_bytes > 0) {
+    absl::StrAppend(&line, "; up to ", FormatBytes(counters.peak_host_bytes), " on the host");
+  }
+  return line;
+}
+
+std::string DescribeTraffic(const Counters& counters) {
+  std::string line = Moved(counters) ? absl::StrCat("moved ", FormatBytes(counters.bytes_to_gpu),
+                                                    " to the GPU and ",
+                                                    FormatBytes(counters.bytes_to_host), " back")
+                                     : "moved nothing";
+  absl::StrAppend(&line, " in ", Count(counters.launches, "launch", "launches"));
+  if (counters.faults_recorded) {
+    absl::StrAppend(&line, "; ", Count(counters.gpu_faults, "GPU fault", "GPU faults"),
+                    " recorded");
+  }
+  return line;
+}
+
+std::string DescribeReplay(const Counters& counters) {
+  if (counters.replay) {
+    return absl::StrCat("replay took hold: ", Count(counters.cycles_replayed, "cycle", "cycles"),
+                        " of ", Count(counters.cycle_launches, "launch", "launches"), ", ",
+                        FormatBytes(counters.planned_bytes_per_cycle), " planned a cycle, ",
+                        Count(counters.misses, "miss", "misses"));
+  }
+  if (counters.peak_host_bytes == 0 && counters.peak_allocated_bytes <= counters.gpu_budget) {
+    return "everything fitted on the GPU, so there was nothing to replay";
+  }
+  return ProcessOptions().no_replay ? "replay was turned off" : "replay did not take hold";
+}
+
+bool WriteAll(int descriptor, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(descriptor, text.data(), text.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) text.remove_prefix(written);
+  }
+  return true;
+}
+
+void WriteJson(const std::string& pattern, bool idle) {
+  const absl::StatusOr<OutputFile> file = OpenOutput(pattern);
+  if (!file.ok()) {
+    Warn("--summary: %s", std::string(file.status().message()).c_str());
+    return;
+  }
+  if (!WriteAll(file->descriptor, StatsJson())) {
+    Warn("--summary: cannot write %s: %s", file->path.c_str(), std::strerror(errno));
+  } else if (idle) {
+    YieldOutput(*file);  // A launcher that only counted GPUs must not take the workers' name.
+  } else {
+    Inform("wrote %s", file->path.c_str());
+  }
+  close(file->descriptor);
+}
+
+void Report() {
+  const Counters& counters = ProcessCounters();
+  const Remarks remarks = ProcessRemarks();
+  const Options& options = ProcessOptions();
+  const bool idle = counters.allocations == 0 && counters.launches == 0;
+  if (!idle) {
+    for (const std::string& line : SummaryLines(counters, remarks)) Inform("%s", line.c_str());
+  }
+  if (counters.launches > 0 && counters.allocations == 0 && !options.observe) {
+    const bool filtered = options.min_size > 0 || !options.exclude.empty();
+    Warn("kernels ran, but no allocation was redirected; %s",
+         filtered ? "check --min-size and --exclude" : "`forefetch doctor` may say why");
+  }
+  if (!options.summary.empty()) WriteJson(options.summary, idle);
+}
+
+}  // namespace
+
+void ReportAtExit() {
+  if (reporting_process.exchange(getpid()) != 0) return;
+  std::atexit([] {
+    try {
+      if (reporting_process == getpid()) Report();
+    } catch (const std::exception& error) {
+      Warn("no summary: %s", error.what());
+    }
+  });
+}
+
+std::vector<std::string> SummaryLines(const Counters& counters, const Remarks& remarks) {
+  std::vector<std::string> lines;
+  if (remarks.engine == "none") {
+    lines = {absl::StrCat("redirected nothing (", remarks.engine_reason, ")"),
+             DescribeTraffic(counters)};
+  } else {
+    lines = {absl::StrCat(remarks.engine, " engine (", remarks.engine_reason, ")"),
+             DescribeAllocations(counters), DescribeTraffic(counters), DescribeReplay(counters)};
+  }
+  for (const std::string& note : remarks.notes) lines.push_back("note: " + note);
+  return lines;
+}
+
+}  // namespace forefetch

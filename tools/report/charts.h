@@ -1,0 +1,13 @@
+// A timeline's charts, as inline SVG.
+#pragma once
+
+#include <string>
+
+#include "tools/analysis/timeline.h"
+
+namespace forefetch {
+
+// A run of HTML figures, in the classes of report_html.cpp's style sheet. None holds users' text.
+std::string DrawCharts(const Timeline& timeline);
+
+}  // namespace forefetch
