@@ -35,7 +35,10 @@
   X(cycle_launches)           \
   X(cycles_replayed)          \
   X(planned_bytes_per_cycle)  \
-  X(furthest_next_use_bytes)
+  X(furthest_next_use_bytes)  \
+  X(tensors)                  \
+  X(bytes_discarded)          \
+  X(examined_launches)
 
 namespace forefetch {
 
