@@ -56,6 +56,22 @@ struct Free {
   AllocationId id = kNoAllocation;
 };
 
+// The program's allocator handed this range out. It lasts until its TensorFree, until a later
+// tensor overlaps it, or until its allocation is freed. Announcing a live one again is harmless.
+struct Tensor {
+  std::uint64_t time_ns = 0;
+  AllocationId allocation = kNoAllocation;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
+// The allocator took back the tensor that starts at `offset`.
+struct TensorFree {
+  std::uint64_t time_ns = 0;
+  AllocationId allocation = kNoAllocation;
+  std::uint64_t offset = 0;
+};
+
 struct KernelName {
   KernelId id = kNoKernel;
   std::string_view name;  // As the driver gives it, mangled or not.
@@ -97,7 +113,16 @@ struct Move {
   bool clean = false;  // The bytes left the device, but the write-back was skipped.
 };
 
-// A launch needed an allocation that the plan had not brought.
+// Dead bytes were dropped, with no copy.
+struct Discard {
+  std::uint64_t time_ns = 0;
+  Processor device = 0;
+  AllocationId allocation = kNoAllocation;
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+};
+
+// A launch needed an allocation, or the tensor at `offset` in it, that the plan had not brought.
 struct Miss {
   std::uint64_t time_ns = 0;
   LaunchIndex launch = kNoLaunch;
@@ -105,6 +130,7 @@ struct Miss {
   AllocationId allocation = kNoAllocation;
   std::uint64_t bytes = 0;
   std::uint64_t stall_ns = 0;
+  std::uint64_t offset = 0;
 };
 
 // The replayer's cycle wrapped: `launch` is the first of a step.
@@ -113,10 +139,11 @@ struct Step {
   LaunchIndex launch = kNoLaunch;
 };
 
-// What one cycle's uses of an allocation take when it is read far.
+// What one cycle's uses of an allocation, or of the tensor at `offset` in it, take when read far.
 struct FarCost {
   AllocationId allocation = kNoAllocation;
   std::uint64_t cycle_ns = 0;
+  std::uint64_t offset = 0;
 };
 
 // Measured link rates, in bytes a second. 0 where not measured.
@@ -306,7 +333,7 @@ struct Residency {
 using Event =
     std::variant<Allocation, Free, KernelName, Launch, Move, Miss, Step, FarCost, Link, KernelRun,
                  Copy, GpuFault, CpuFault, Migration, Thrashing, Throttling, RemoteMap, RangeBegin,
-                 RangeEnd, Label, NcclCall, Coverage, Loss, Residency>;
+                 RangeEnd, Label, NcclCall, Coverage, Loss, Residency, Tensor, TensorFree, Discard>;
 
 struct Device {
   std::string name;
@@ -325,7 +352,7 @@ struct Metadata {
   std::uint64_t gpu_budget = 0;  // 0 when there is none.
   std::vector<Device> devices{};
   std::uint64_t start_ns = 0;
-  bool plan = false;  // A compact plan: allocations and one cycle's launches.
+  bool plan = false;  // A compact plan: allocations, tensors and one cycle's launches.
 };
 
 // For std::visit(Overloaded{[](const Launch&) {...}, [](const auto&) {}}, event).

@@ -30,6 +30,15 @@ struct Where {
 template <typename T>
 Where(T&) -> Where<T>;
 
+// A field that files older than `version` lack. It keeps its default when they are read.
+template <typename T>
+struct Since {
+  std::uint32_t version;
+  T& value;
+};
+template <typename T>
+Since(int, T&) -> Since<T>;
+
 template <typename T, typename Struct>
 constexpr bool kIs = std::is_same_v<std::remove_const_t<T>, Struct>;
 
@@ -60,11 +69,12 @@ void Fields(T& e, Codec& code) {
     code(e.time_ns, e.end_ns, Where{e.device}, Id{e.allocation}, e.offset, e.bytes, e.direction,
          e.cause, e.clean);
   } else if constexpr (kIs<T, Miss>) {
-    code(e.time_ns, Id{e.launch}, Id{e.kernel}, Id{e.allocation}, e.bytes, e.stall_ns);
+    code(e.time_ns, Id{e.launch}, Id{e.kernel}, Id{e.allocation}, e.bytes, e.stall_ns,
+         Since{2, e.offset});
   } else if constexpr (kIs<T, Step>) {
     code(e.time_ns, Id{e.launch});
   } else if constexpr (kIs<T, FarCost>) {
-    code(Id{e.allocation}, e.cycle_ns);
+    code(Id{e.allocation}, e.cycle_ns, Since{2, e.offset});
   } else if constexpr (kIs<T, Link>) {
     code(Where{e.device}, e.to_gpu, e.to_host, e.duplex);
   } else if constexpr (kIs<T, KernelRun>) {
@@ -97,6 +107,12 @@ void Fields(T& e, Codec& code) {
     code(e.source, e.recorded, e.reason);
   } else if constexpr (kIs<T, Residency>) {
     code(e.time_ns, e.device_bytes);
+  } else if constexpr (kIs<T, Tensor>) {
+    code(e.time_ns, Id{e.allocation}, e.offset, e.size);
+  } else if constexpr (kIs<T, TensorFree>) {
+    code(e.time_ns, Id{e.allocation}, e.offset);
+  } else if constexpr (kIs<T, Discard>) {
+    code(e.time_ns, Where{e.device}, Id{e.allocation}, e.offset, e.bytes);
   } else {
     static_assert(kIs<T, Loss>);
     code(e.time_ns, e.events);
@@ -141,6 +157,10 @@ class Encoder {
     Put(where.value);
   }
   template <typename T>
+  void Put(const Since<T>& since) {
+    Put(since.value);
+  }
+  template <typename T>
   void Put(const T& value) {
     if constexpr (std::is_signed_v<T>) {
       Number(static_cast<std::uint64_t>(std::max<std::int64_t>(value, -1) + 1));
@@ -164,8 +184,9 @@ class Encoder {
 // After the first bad field every read gives zero and ok() stays false.
 class Decoder {
  public:
-  explicit Decoder(std::string_view bytes, std::vector<Use>* uses = nullptr)
-      : bytes_(bytes), uses_(uses) {}
+  explicit Decoder(std::string_view bytes, std::vector<Use>* uses = nullptr,
+                   std::uint32_t version = kProfileVersion)
+      : bytes_(bytes), uses_(uses), version_(version) {}
 
   template <typename... Field>
   void operator()(Field&&... fields) {
@@ -209,6 +230,10 @@ class Decoder {
   void Get(Where<Processor> where) {
     where.value = static_cast<Processor>(Number(kMaxDevices)) - 1;
   }
+  template <typename T>
+  void Get(Since<T> since) {
+    if (version_ >= since.version) Get(since.value);
+  }
   void Get(std::span<const Use>& uses) {
     Get(*uses_);
     uses = *uses_;
@@ -233,6 +258,7 @@ class Decoder {
 
   std::string_view bytes_;
   std::vector<Use>* uses_;
+  std::uint32_t version_;
   bool ok_ = true;
 };
 
@@ -334,7 +360,7 @@ bool DecodeEnd(std::string_view payload, std::uint64_t& events) {
 EventDecoder::Result EventDecoder::Next(std::string_view& bytes, Event& event) {
   Decoder frame(bytes);
   const std::uint64_t kind = frame.Number();
-  Decoder body(frame.Bytes(kMaxChunkBytes), &uses_);
+  Decoder body(frame.Bytes(kMaxChunkBytes), &uses_, version_);
   if (!frame.ok()) return Result::kMalformed;
   bytes = frame.rest();
   if (kind >= kKindDecoders.size()) return Result::kUnknownKind;

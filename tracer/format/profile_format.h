@@ -12,7 +12,7 @@
 namespace forefetch::tracer {
 
 inline constexpr std::string_view kProfileMagic{"\211FFPROF\n"};
-inline constexpr std::uint32_t kProfileVersion = 1;
+inline constexpr std::uint32_t kProfileVersion = 2;
 
 // Both headers are three little-endian words or their like, then the CRC-32 of those 12 bytes.
 inline constexpr std::size_t kHeaderBytes = 16;
@@ -48,10 +48,13 @@ class EventDecoder {
  public:
   enum class Result : std::uint8_t { kEvent, kUnknownKind, kMalformed };
 
+  explicit EventDecoder(std::uint32_t version = kProfileVersion) : version_(version) {}
+
   // Takes one event off the front of `bytes`. It borrows from them and from this decoder.
   Result Next(std::string_view& bytes, Event& event);
 
  private:
+  std::uint32_t version_;
   std::vector<Use> uses_;
 };
 

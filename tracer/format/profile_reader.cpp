@@ -77,14 +77,14 @@ absl::Status ProfileReader::ReadHead() {
   absl::Status cut_short =
       absl::DataLossError(absl::StrCat(path_, " is incomplete: it ends inside its header"));
   if (size_ < kHeaderBytes) return cut_short;
-  const std::uint32_t version = WordAt(buffer_, kProfileMagic.size());
-  if (version > kProfileVersion) {
+  version_ = WordAt(buffer_, kProfileMagic.size());
+  if (version_ > kProfileVersion) {
     // Checked before the checksum, which a later version is free to move.
-    return absl::UnimplementedError(absl::StrCat(path_, " is a version ", version,
+    return absl::UnimplementedError(absl::StrCat(path_, " is a version ", version_,
                                                  " profile; this forefetch reads up to version ",
                                                  kProfileVersion, ". Use a newer forefetch"));
   }
-  if (version == 0 || !HeaderIsIntact(buffer_)) return Damaged(0, "bad header checksum");
+  if (version_ == 0 || !HeaderIsIntact(buffer_)) return Damaged(0, "bad header checksum");
 
   const absl::StatusOr<Chunk> chunk = ReadChunk(kHeaderBytes);
   if (!chunk.ok()) return chunk.status();
@@ -98,7 +98,7 @@ absl::Status ProfileReader::ReadHead() {
 
 absl::StatusOr<ReadSummary> ProfileReader::Read(Visitor visit, const Progress& progress) {
   ReadSummary summary;
-  EventDecoder decoder;
+  EventDecoder decoder(version_);
   for (std::uint64_t offset = first_event_offset_;;) {
     const absl::StatusOr<Chunk> chunk = ReadChunk(offset);
     if (!chunk.ok()) return chunk.status();

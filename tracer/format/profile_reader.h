@@ -46,6 +46,7 @@ class ProfileReader {
   ~ProfileReader();
 
   const Metadata& metadata() const { return metadata_; }
+  std::uint32_t version() const { return version_; }
   const std::string& path() const { return path_; }
 
   // Visits every event from the start; each call is another pass over the same bytes. A file cut
@@ -68,6 +69,7 @@ class ProfileReader {
 
   int descriptor_;
   std::string path_;
+  std::uint32_t version_ = 0;
   std::uint64_t size_ = 0;
   std::uint64_t first_event_offset_ = 0;
   Metadata metadata_;
