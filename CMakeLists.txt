@@ -12,6 +12,7 @@ include(cmake/Sources.cmake)
 include(cmake/CudaHeaders.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/PrecompiledHeaders.cmake)
 
 add_subdirectory(base)
 add_subdirectory(tracer)

@@ -4,7 +4,8 @@
 forefetch_obtain(abseil_source PACKAGE abseil VERSION 20220623.1
   PACKAGE_SHA256 abfe2897f3a30edaa74bc34365afe3c2a3cd012091a97dc7e008f7016adcd5fe
   URL https://github.com/abseil/abseil-cpp/archive/refs/tags/20220623.1.tar.gz
-  URL_SHA256 91ac87d30cc6d79f9ab974c51874a704de9c2647c40f6932597329a282217ba8)
+  URL_SHA256 91ac87d30cc6d79f9ab974c51874a704de9c2647c40f6932597329a282217ba8
+  PATCH ${CMAKE_CURRENT_LIST_DIR}/patches/abseil-hash-table-size.patch)
 forefetch_obtain(mimalloc_source PACKAGE mimalloc VERSION 2.0.9
   PACKAGE_SHA256 cbc9d207ff105ad1f0cb739c378076143a6452b8d0624309cea0abfb040e972b
   URL https://github.com/microsoft/mimalloc/archive/refs/tags/v2.0.9.tar.gz
@@ -26,7 +27,7 @@ target_include_directories(abseil SYSTEM INTERFACE ${abseil_source})
 target_link_libraries(abseil INTERFACE
   absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref
   absl::inlined_vector absl::node_hash_map absl::statusor absl::str_format absl::strings
-  absl::synchronization absl::time)
+  absl::synchronization absl::throw_delegate absl::time)
 
 add_library(mimalloc STATIC EXCLUDE_FROM_ALL ${mimalloc_source}/src/static.c)
 target_include_directories(mimalloc SYSTEM PUBLIC ${mimalloc_source}/include)

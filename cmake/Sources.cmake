@@ -9,34 +9,32 @@ else()
 endif()
 set(FOREFETCH_DOWNLOADS ${default_downloads} CACHE PATH "Where third-party sources are kept")
 
-# Sets `result` to the file in `folder` whose SHA-256 is `hash`, or to nothing.
-function(_forefetch_find_by_hash result folder hash)
+# Sets `result` to the file in `folder` whose SHA-256 is among the other arguments, or to nothing.
+function(_forefetch_find_by_hash result folder)
   set(${result} "" PARENT_SCOPE)
   file(GLOB candidates ${folder}/*.tar.*)
   foreach(candidate IN LISTS candidates)
     file(SHA256 ${candidate} actual)
-    if(actual STREQUAL hash)
+    if(actual IN_LIST ARGN)
       set(${result} ${candidate} PARENT_SCOPE)
     endif()
   endforeach()
 endfunction()
 
-# Applies the security fixes of the source package that was downloaded into `work`.
-function(_forefetch_apply_fixes work tree)
-  file(GLOB packaging ${work}/*.debian.tar.*)
-  file(ARCHIVE_EXTRACT INPUT ${packaging} DESTINATION ${work})
-  file(GLOB fixes ${work}/debian/patches/*CVE*)
-  foreach(fix IN LISTS fixes)
-    execute_process(COMMAND patch -s -p1 -i ${fix} WORKING_DIRECTORY ${tree}
-                    COMMAND_ERROR_IS_FATAL ANY)
-  endforeach()
-endfunction()
-
-# Sets `result` to the unpacked sources of PACKAGE: the distribution's source package if its
-# archive has PACKAGE_SHA256, and otherwise the archive at URL, which must have URL_SHA256.
+# Sets `result` to the unpacked sources of PACKAGE, with our PATCH applied. The archive is the first
+# with the right hash of: one left in the download folder, the distribution's (PACKAGE_SHA256) and
+# the one at URL (URL_SHA256). The distribution's own patches are never used, so all give one code.
 function(forefetch_obtain result)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PACKAGE;VERSION;PACKAGE_SHA256;URL;URL_SHA256" "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg ""
+    "PACKAGE;VERSION;PACKAGE_SHA256;URL;URL_SHA256;PATCH" "")
   set(destination ${FOREFETCH_DOWNLOADS}/${arg_PACKAGE}-${arg_VERSION})
+  if(arg_PATCH)
+    # A tree that was unpacked with another patch, or none, has another name.
+    file(SHA256 ${arg_PATCH} patch_hash)
+    string(SUBSTRING ${patch_hash} 0 8 patch_hash)
+    string(APPEND destination -${patch_hash})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${arg_PATCH})
+  endif()
   set(${result} ${destination} PARENT_SCOPE)
   file(LOCK ${FOREFETCH_DOWNLOADS} DIRECTORY GUARD FUNCTION)
   if(EXISTS ${destination})
@@ -45,27 +43,32 @@ function(forefetch_obtain result)
 
   message(STATUS "Fetching ${arg_PACKAGE} ${arg_VERSION}")
   set(work ${destination}.partial)
+  set(hashes ${arg_PACKAGE_SHA256} ${arg_URL_SHA256})
   file(REMOVE_RECURSE ${work})
   file(MAKE_DIRECTORY ${work})
-  execute_process(
-    COMMAND sh ${PROJECT_SOURCE_DIR}/scripts/apt-source ${arg_PACKAGE} ${FOREFETCH_DOWNLOADS}/apt
-    WORKING_DIRECTORY ${work} OUTPUT_VARIABLE apt_log ERROR_VARIABLE apt_log)
-  _forefetch_find_by_hash(packaged ${work} ${arg_PACKAGE_SHA256})
-  set(archive ${packaged})
-  if(NOT packaged)
+  _forefetch_find_by_hash(archive ${FOREFETCH_DOWNLOADS} ${hashes})
+  if(NOT archive)
+    execute_process(
+      COMMAND sh ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../scripts/apt-source
+              ${arg_PACKAGE} ${FOREFETCH_DOWNLOADS}/apt
+      WORKING_DIRECTORY ${work} OUTPUT_VARIABLE apt_log ERROR_VARIABLE apt_log)
+    _forefetch_find_by_hash(archive ${work} ${hashes})
+  endif()
+  if(NOT archive)
     file(DOWNLOAD ${arg_URL} ${work}/upstream.tar.gz STATUS status INACTIVITY_TIMEOUT 30)
-    _forefetch_find_by_hash(archive ${work} ${arg_URL_SHA256})
+    _forefetch_find_by_hash(archive ${work} ${hashes})
   endif()
   if(NOT archive)
     message(FATAL_ERROR "Cannot obtain ${arg_PACKAGE} ${arg_VERSION} with the expected hash, from "
-      "apt or from ${arg_URL} (${status}). Unpack its sources as ${destination} and try again.\n"
-      "${apt_log}")
+      "apt or from ${arg_URL} (${status}). Put that archive in ${FOREFETCH_DOWNLOADS} and try "
+      "again.\n${apt_log}")
   endif()
 
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${work}/unpacked)
   file(GLOB tree ${work}/unpacked/*)
-  if(packaged)
-    _forefetch_apply_fixes(${work} ${tree})
+  if(arg_PATCH)
+    execute_process(COMMAND patch --silent --force --fuzz=0 -p1 -i ${arg_PATCH}
+                    WORKING_DIRECTORY ${tree} COMMAND_ERROR_IS_FATAL ANY)
   endif()
   file(RENAME ${tree} ${destination})
   file(REMOVE_RECURSE ${work})

@@ -1,5 +1,8 @@
 # Helpers that give each folder's targets the same settings.
 
+# Passed only to the code that tests it, so that builds with and without it share the other objects.
+set(managed_setting FOREFETCH_MANAGED=$<BOOL:${FOREFETCH_MANAGED}>)
+
 # Sets `result` to the files that match the patterns, in this folder and below it.
 function(forefetch_sources result)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
@@ -13,12 +16,15 @@ function(forefetch_configure target)
   set_target_properties(${target} PROPERTIES
     C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-  target_compile_definitions(${target} PRIVATE FOREFETCH_MANAGED=$<BOOL:${FOREFETCH_MANAGED}>
-                                               FOREFETCH_VERSION="${PROJECT_VERSION}")
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-  if(FOREFETCH_WERROR AND NOT FOREFETCH_SANITIZE)
-    # g++ 12 reports -Wrestrict falsely inside std::string, and more under sanitizers.
-    target_compile_options(${target} PRIVATE -Werror -Wno-restrict)
+  # -Werror=undef: a setting such as FOREFETCH_MANAGED must not read as 0 where it was not passed.
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wno-missing-field-initializers -Werror=undef)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    # It sees impossible copies inside std::string (GCC bug 105329).
+    target_compile_options(${target} PRIVATE -Wno-restrict -Wno-stringop-overflow)
+  endif()
+  if(FOREFETCH_WERROR AND NOT FOREFETCH_SANITIZE)  # Instrumented code draws false warnings.
+    target_compile_options(${target} PRIVATE -Werror)
   endif()
 endfunction()
 
@@ -27,6 +33,7 @@ function(forefetch_library target)
   forefetch_sources(sources *.cpp)
   add_library(${target} STATIC ${sources})
   forefetch_configure(${target})
+  forefetch_use_headers(${target} common_headers)
   target_link_libraries(${target} PUBLIC ${ARGN})
 endfunction()
 
@@ -47,5 +54,6 @@ endfunction()
 
 # For code that a sanitizer's runtime calls before it is ready.
 function(forefetch_uninstrumented source)
-  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+  set_source_files_properties(${source} PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=all SKIP_PRECOMPILE_HEADERS ON)
 endfunction()

@@ -4,15 +4,23 @@ set(hook_sources dlsym.cpp exports.cpp nccl.cpp private_heap.cpp proc_address.cp
 list(TRANSFORM hook_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/hooks/)
 list(REMOVE_ITEM core_sources ${hook_sources})
 
+# Public, because tests and benchmarks must read the headers as the library does.
+set(settings ${managed_setting}
+  FOREFETCH_CHECK_INVARIANTS=$<OR:$<CONFIG:Debug>,$<BOOL:${FOREFETCH_SANITIZE}>>)
+
 add_library(forefetch_shim_objects OBJECT ${core_sources})
 forefetch_configure(forefetch_shim_objects)
+forefetch_use_headers(forefetch_shim_objects common_headers)
+target_compile_definitions(forefetch_shim_objects PUBLIC ${settings})
 target_link_libraries(forefetch_shim_objects PUBLIC forefetch_prefetch)
 
 add_library(forefetch_shim STATIC $<TARGET_OBJECTS:forefetch_shim_objects>)
+target_compile_definitions(forefetch_shim INTERFACE ${settings})
 target_link_libraries(forefetch_shim PUBLIC forefetch_prefetch)
 
 add_library(forefetch_library SHARED ${hook_sources})
 forefetch_configure(forefetch_library)
+forefetch_use_headers(forefetch_library common_headers)
 forefetch_link_standalone(forefetch_library)
 target_link_libraries(forefetch_library PRIVATE forefetch_shim_objects mimalloc)
 forefetch_uninstrumented(hooks/dlsym.cpp)

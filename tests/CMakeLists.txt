@@ -7,6 +7,10 @@ endif()
 set(environment "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim"
                 "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp'")
 
+# Optimising assertion macros is most of a test's build time.
+forefetch_precompile(test_headers HEADERS <gmock/gmock.h> <gtest/gtest.h> <random> OPTIONS -O0)
+target_link_libraries(test_headers PRIVATE GTest::gmock_main)
+
 # unit/FOLDER/*.cpp becomes build/tests/FOLDER_test, which links the library of that folder.
 forefetch_sources(unit_tests unit/*_test.cpp)
 list(TRANSFORM unit_tests REPLACE ".*/tests/unit/([^/]+)/.*" "\\1" OUTPUT_VARIABLE folders)
@@ -15,11 +19,10 @@ foreach(folder IN LISTS folders)
   forefetch_sources(sources unit/${folder}/*.cpp)
   forefetch_executable(${folder}_test tests ${sources})
   target_link_libraries(${folder}_test PRIVATE forefetch_${folder} GTest::gmock_main)
-  target_compile_definitions(${folder}_test PRIVATE
+  target_compile_definitions(${folder}_test PRIVATE ${managed_setting}
     FOREFETCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
   target_link_options(${folder}_test PRIVATE LINKER:--gc-sections)
-  # Optimising assertion macros is most of a test's build time.
-  target_compile_options(${folder}_test PRIVATE -O0)
+  forefetch_use_headers(${folder}_test test_headers)
   add_test(NAME ${folder} COMMAND ${folder}_test)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600
     ENVIRONMENT "${environment}")

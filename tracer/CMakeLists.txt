@@ -1,1 +1,2 @@
 forefetch_library(forefetch_tracer forefetch_base)
+target_compile_definitions(forefetch_tracer PRIVATE ${managed_setting})
