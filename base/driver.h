@@ -11,9 +11,14 @@ extern "C" CUresult cuCtxRecordEvent(CUcontext context, CUevent event);
 extern "C" CUresult cuCtxWaitEvent(CUcontext context, CUevent event);
 #endif
 
+#if CUDA_VERSION < 13000
+extern "C" CUresult cuMemDiscardBatchAsync(CUdeviceptr* addresses, size_t* sizes, size_t count,
+                                           unsigned long long flags, CUstream stream);
+#endif
+
 #if FOREFETCH_MANAGED
 #define FOREFETCH_MANAGED_FUNCTIONS(X) \
-  X(MemAllocManaged, ) X(MemPrefetchAsync, _v2) X(MemAdvise, _v2)
+  X(MemAllocManaged, ) X(MemPrefetchAsync, _v2) X(MemAdvise, _v2) X(MemDiscardBatchAsync, )
 #else
 #define FOREFETCH_MANAGED_FUNCTIONS(X)
 #endif
@@ -30,7 +35,8 @@ extern "C" CUresult cuCtxWaitEvent(CUcontext context, CUevent event);
   X(CtxRecordEvent, ) X(CtxWaitEvent, )                                                           \
   X(StreamCreate, ) X(StreamCreateWithPriority, ) X(StreamDestroy, _v2) X(StreamQuery, )          \
   X(StreamSynchronize, ) X(StreamWaitEvent, ) X(StreamGetCtx, ) X(StreamGetFlags, )               \
-  X(StreamIsCapturing, ) X(ThreadExchangeStreamCaptureMode, )                                     \
+  X(StreamIsCapturing, ) X(UserObjectCreate, ) X(UserObjectRelease, ) X(GraphRetainUserObject, )  \
+  X(StreamGetCaptureInfo, _v3) X(ThreadExchangeStreamCaptureMode, )                                     \
   X(EventCreate, ) X(EventDestroy, _v2) X(EventRecord, ) X(EventQuery, ) X(EventSynchronize, )    \
   X(EventElapsedTime, )                                                                           \
   X(MemAlloc, _v2) X(MemFree, _v2) X(MemGetInfo, _v2) X(MemGetAddressRange, _v2)                  \

@@ -12,7 +12,7 @@ struct EngineTraits {
       costs;  // The link rate and the dirty share are replaced by measurements where there are any.
 };
 
-// A pinned allocation moves whole, since nothing tells how far past a pointer a kernel reads.
+// A pinned extent is valid whole, since nothing tells how far past a pointer a kernel reads.
 // PyTorch's grouped GEMM stores pointers in one kernel and follows them in the next: hence grace.
 inline constexpr EngineTraits kPinnedTraits = {.granularity = {.smallest = MiB(2) + 1},
                                                .costs = {.grace = 3,
@@ -22,7 +22,7 @@ inline constexpr EngineTraits kPinnedTraits = {.granularity = {.smallest = MiB(2
                                                          .move_ns = 300e3,
                                                          .dirty_share = 0}};
 
-// Faults show which parts of a large managed allocation a kernel reads, so those move in pieces.
+// Faults show which parts of a large managed extent a kernel reads, so those move in pieces.
 // The driver writes back even clean pages.
 inline constexpr EngineTraits kManagedTraits = {
     .granularity = {.smallest = MiB(1) + 1, .largest = MiB(128), .piece = MiB(8)},

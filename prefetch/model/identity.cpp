@@ -1,6 +1,7 @@
 #include "prefetch/model/identity.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace forefetch {
 
@@ -31,8 +32,18 @@ void Identities::Return(Identity identity) {
   if (slots.vacant.size() == slots.next) slots_.erase(identity.size);
 }
 
+Bytes Granularity::SegmentSize(Bytes size) const {
+  // Mapping costs by the handle, so segments are as large as they can be. A region that takes much
+  // of the card is cut finer, since streaming keeps room for a few of its segments.
+  constexpr Bytes kLargestSegment = MiB(128);
+  constexpr Bytes kSegmentsPerCard = 64;
+  if (size > largest) return piece;
+  if (!IsBulky(size, budget)) return kLargestSegment;
+  return std::clamp(std::bit_floor(budget / kSegmentsPerCard), kPage, kLargestSegment / 2);
+}
+
 Granularity::Piece Granularity::PieceAt(Identity identity, Bytes offset) const {
-  const Bytes stride = PieceSize(identity.size);
+  const Bytes stride = PieceSize(identity);
   const std::uint64_t index = offset / stride;
   return {identity.Piece(index), index * stride,
           RoundUp(std::min(stride, identity.size - (index * stride)), kPage)};

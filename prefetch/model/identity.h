@@ -1,4 +1,4 @@
-// Names for allocations that survive a restart, which addresses do not.
+// Names for regions that survive a restart, which addresses do not.
 #pragma once
 
 #include <algorithm>
@@ -26,16 +26,17 @@ KernelKey KeyOfKernel(std::string_view name);
 // The cue for a launch of `kernel` with these uses.
 Use Signature(Tick tick, KernelKey kernel, std::span<const Use> uses);
 
-// An allocation is "the n-th live one of its size" on its device. A loop that frees and allocates
-// again therefore sees the same identities on every pass.
+// A region is "the n-th live one of its size" on its device. A loop that frees and allocates again
+// therefore sees the same identities on every pass.
 struct Identity {
   Bytes size = 0;
   std::uint32_t slot = 0;
+  bool carved = false;  // It holds tensors that are smaller than itself: see Granularity.
 
-  // Pieces are numbered in a row, from a hash that leaves room for them all.
+  // Pieces are numbered in a row. The numbers are hashes, so only policies may go by them.
   static constexpr std::uint64_t kMostPieces = std::uint64_t{1} << 24U;
   UnitId Piece(std::uint64_t index) const {
-    return UnitId{(StableMix(size, slot) * 2 * kMostPieces) + index};
+    return UnitId{StableMix(StableMix(size, slot), carved ? 1 : 0) + index};
   }
 };
 
@@ -52,23 +53,42 @@ class Identities {
   absl::flat_hash_map<Bytes, Slots> slots_;
 };
 
-// How an engine divides allocations into units.
-struct Granularity {
-  static constexpr Bytes kPage = MiB(2);  // Units take whole pages.
+// Streaming needs room for an extent in use, the next one, and whatever the kernels write.
+constexpr bool IsBulky(Bytes extent, Bytes budget) { return extent > budget / 3; }
 
-  Bytes smallest = 0;  // Smaller allocations are not planned: they stay on the card.
-  Bytes largest = std::numeric_limits<Bytes>::max();  // Larger ones are cut into pieces.
+// How a region divides into segments, which are what moves, and units, which are what plans name.
+//
+// Segments lie on a grid that is fixed when the region is made, so a new tensor never needs a copy
+// or a wait, and segments of one size take over each other's memory. A region is one unit, until
+// tensors are carved from it: then each segment is a unit, and a launch names those that its
+// tensors overlap.
+struct Granularity {
+  static constexpr Bytes kPage = MiB(2);  // Segments take whole pages.
+
+  Bytes smallest = 0;  // Smaller regions are not planned: they stay on the card.
+  Bytes largest = std::numeric_limits<Bytes>::max();  // Larger ones are in pieces from the start.
   Bytes piece = 0;
+  Bytes budget = std::numeric_limits<Bytes>::max();  // Of the card.
+
+  Granularity Under(Bytes gpu_budget) const { return {smallest, largest, piece, gpu_budget}; }
 
   bool Plans(Bytes size) const { return size >= smallest; }
-  Bytes PieceSize(Bytes size) const { return size > largest ? piece : size; }
+  Bytes SegmentSize(Bytes size) const;
+  // Whether a tensor between these offsets leaves a whole segment of its region to others.
+  bool Carves(Bytes size, Bytes from, Bytes to) const {
+    const Bytes segment = SegmentSize(size);
+    return size <= largest && (from >= segment || (to < size && RoundUp(to, segment) < size));
+  }
+  Bytes PieceSize(Identity identity) const {
+    return identity.carved || identity.size > largest ? SegmentSize(identity.size) : identity.size;
+  }
 
   struct Piece {
     UnitId unit;
     Bytes offset;
     Bytes size;
   };
-  // The unit that holds `offset`, which must lie within the allocation.
+  // The unit that holds `offset`, which must lie within the region.
   Piece PieceAt(Identity identity, Bytes offset) const;
 
   // Visits the units that hold `length` bytes from `offset`, or just that byte for a length of 0.

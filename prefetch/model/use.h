@@ -15,7 +15,7 @@ namespace forefetch {
 using Tick = std::int64_t;
 inline constexpr Tick kNever = std::numeric_limits<Tick>::max() / 2;
 
-// An allocation, or a piece of a large one. The same in every run of a program: see identity.h.
+// A region, or a piece of one. The same in every run of a program: see identity.h.
 enum class UnitId : std::uint64_t {};
 
 // A hash of a kernel's name. Copies and memsets share kTransfer.
@@ -36,7 +36,13 @@ struct Use {
   Bytes size = 0;
   KernelKey kernel{};
   Evidence evidence = Evidence::kArgument;
+  Bytes extent = 0;  // The size of the tensor that the launch named, where units are not tensors.
 
+  // Far reads are timed by kernel and extent, and the extent's units share that time.
+  std::pair<KernelKey, Bytes> far_key() const { return {kernel, extent > 0 ? extent : size}; }
+  double far_share() const {
+    return extent > size ? static_cast<double>(size) / static_cast<double>(extent) : 1;
+  }
   bool touches_memory() const {
     return evidence != Evidence::kFree && evidence != Evidence::kSignature;
   }
@@ -51,7 +57,7 @@ struct Cycle {
   std::vector<Use> uses;
 };
 
-// Nanoseconds that a kernel takes when a unit of the given size is read from host memory.
+// Nanoseconds that a kernel takes when an extent of the given size is read from host memory.
 using FarTimes = absl::flat_hash_map<std::pair<KernelKey, Bytes>, double>;
 
 // What moving a unit costs under one engine.

@@ -16,7 +16,7 @@ using Gap = Timeline::Gap;
 
 // A far read does not overlap other work, so it must be clearly cheaper than a whole transfer.
 constexpr double kSparseShare = 0.6;
-// Far times are known by kernel and size. Small blocks hold too many different things for that.
+// Far times are known by kernel and size. Small extents hold too many different things for that.
 constexpr Bytes kSmallestSparse = MiB(64);
 // Slack to try, in typical units.
 constexpr std::array kSlacks = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0};
@@ -33,20 +33,23 @@ absl::flat_hash_set<UnitId> ChooseFar(Plan& plan, const Costs& costs, const FarT
   struct Reads {
     Bytes size = 0;
     double ns = 0;
+    bool large = false;
   };
   absl::flat_hash_map<UnitId, Reads> reads;
   for (const Use& use : plan.cycle.uses) {
-    if (!use.touches_memory() || use.size < kSmallestSparse) continue;
+    if (!use.touches_memory()) continue;
     Reads& unit = reads[use.unit];
     unit.size = use.size;
+    const bool large = use.far_key().second >= kSmallestSparse;
+    unit.large |= large;
     if (use.evidence == Evidence::kDoubtful) continue;
-    const auto time = far_times.find({use.kernel, use.size});
-    unit.ns += time != far_times.end() ? time->second : std::numeric_limits<double>::infinity();
+    const auto time = large ? far_times.find(use.far_key()) : far_times.end();
+    unit.ns += time != far_times.end() ? time->second * use.far_share() : std::numeric_limits<double>::infinity();
   }
   std::vector<std::tuple<bool, double, UnitId>> sparse;
   for (const auto& [id, unit] : reads) {
     const double share = unit.ns * costs.link_bytes_per_ns / static_cast<double>(unit.size);
-    if (share < kSparseShare) sparse.emplace_back(!far_now.contains(id), share, id);
+    if (unit.large && share < kSparseShare) sparse.emplace_back(!far_now.contains(id), share, id);
   }
   std::ranges::sort(sparse);
 

@@ -12,7 +12,7 @@
 namespace forefetch {
 namespace {
 
-// 64 MiB of uses: several repetitions of a cycle of 100,000 launches.
+// 80 MiB of uses: several repetitions of a cycle of 100,000 launches.
 constexpr std::size_t kLongestHistory = std::size_t{1} << 21;
 // Faults are tolerated up to this fraction of what the plan moves.
 constexpr Bytes kFaultTolerance = 64;
@@ -42,13 +42,13 @@ std::optional<Learner::Outcome> Learner::TakeOutcome() {
 }
 
 void Learner::AwaitOutcome(absl::Duration limit) {
-  const auto done = [this] { return !studying_; };
+  const auto done = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !studying_; };
   mutex_.LockWhenWithTimeout(absl::Condition(&done), limit);
   mutex_.Unlock();
 }
 
 void Learner::Run() {
-  const auto woken = [this] { return stopping_ || lesson_.has_value(); };
+  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || lesson_.has_value(); };
   while (true) {
     mutex_.LockWhen(absl::Condition(&woken));
     const std::optional<Lesson> lesson = std::exchange(lesson_, std::nullopt);
@@ -88,16 +88,16 @@ Bytes Learner::MergeFaults(std::vector<Use> faults) {
   return bytes;
 }
 
-Learner::Outcome Learner::PlanCycle(Cycle cycle, const FarTimes& far_times, Bytes set_aside) const {
-  const Bytes capacity = std::max(engine_.Capacity(), set_aside) - set_aside;
+Learner::Outcome Learner::PlanCycle(Cycle cycle, const Survey& survey) const {
+  const Bytes capacity = survey.capacity;
   // A loop that fits settles on the card without a plan.
   if (WorkingSet(cycle) <= capacity) return {};
   if (cycle.uses.size() > Cycle::kMostUses) {
     FOREFETCH_WARN_ONCE("a loop of over %zu uses of memory is too long to plan", Cycle::kMostUses);
     return {};
   }
-  Plan plan = engine_.KeepsResidentSet() ? MakePlan(std::move(cycle), capacity, engine_.MoveCosts(),
-                                                    far_times, {streamed_, engine_.FarUnits()})
+  Plan plan = keeps_resident_set_ ? MakePlan(std::move(cycle), capacity, survey.costs,
+                                                    survey.far_times, {streamed_, survey.far_units})
                                          : PlanInOrder(std::move(cycle), capacity);
   const Bytes floor_bytes = FurthestNextUseBytes(plan.cycle, capacity);
   return {std::make_unique<Replayer>(std::move(plan)), floor_bytes};
@@ -109,9 +109,9 @@ void Learner::Remember(const Plan& plan) {
   for (const Plan::Absence& absence : plan.absences) streamed_.insert(absence.unit);
 }
 
-Learner::Outcome Learner::PlanRecorded(Cycle cycle, const FarTimes& far_times, Bytes set_aside) {
+Learner::Outcome Learner::PlanRecorded(Cycle cycle, const Survey& survey) {
   reach_.Relearn(cycle);
-  Outcome outcome = PlanCycle(std::move(cycle), far_times, set_aside);
+  Outcome outcome = PlanCycle(std::move(cycle), survey);
   if (outcome.replayer) Remember(outcome.replayer->plan());
   return outcome;
 }
@@ -122,7 +122,7 @@ Learner::Outcome Learner::Study(const Lesson& lesson) {
   }
   history_.insert(history_.end(), lesson.uses.begin(), lesson.uses.end());
   if (lesson.goal == Goal::kRemember) return {.searched = false};
-  const Bytes faulted = MergeFaults(engine_.CollectFaults());
+  const Bytes faulted = lesson.survey.faults ? MergeFaults(lesson.survey.faults()) : 0;
   if (lesson.goal == Goal::kReview && faulted <= planned_bytes_ / kFaultTolerance)
     return {.searched = false};
 
@@ -131,7 +131,7 @@ Learner::Outcome Learner::Study(const Lesson& lesson) {
   std::optional<FoundCycle> found = FindCycle(history_);
   if (!found) return {};
   reach_.Extend(found->cycle);
-  Outcome outcome = PlanCycle(std::move(found->cycle), engine_.MeasuredFarTimes(), 0);
+  Outcome outcome = PlanCycle(std::move(found->cycle), lesson.survey);
   if (!outcome.replayer) return {};
   Remember(outcome.replayer->plan());
   // Launches go on while this plan is made, and it takes part of a lap to move everything in place.

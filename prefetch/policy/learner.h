@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
 #include "prefetch/learn/reach.h"
-#include "prefetch/policy/engine.h"
+#include "prefetch/policy/moves.h"
 #include "prefetch/policy/replayer.h"
 
 namespace forefetch {
@@ -25,6 +25,7 @@ class Learner {
     std::vector<Use> uses;  // Those since the previous lesson.
     Tick now = 0;           // The first tick that they do not cover.
     Goal goal = Goal::kRemember;
+    Survey survey;  // Empty for kRemember.
   };
   struct Outcome {
     // Has followed the history up to the lesson's `now`. Null if there is nothing new to follow.
@@ -33,7 +34,7 @@ class Learner {
     bool searched = true;
   };
 
-  explicit Learner(Engine& engine) : engine_(engine) {}
+  explicit Learner(bool keeps_resident_set) : keeps_resident_set_(keeps_resident_set) {}
   ~Learner() { Stop(); }
 
   void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -45,18 +46,18 @@ class Learner {
   // Returns when no lesson is being studied, or after `limit`.
   void AwaitOutcome(absl::Duration limit) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Plans an earlier run's cycle for the engine as it is now. Call it before the first lesson.
-  Outcome PlanRecorded(Cycle cycle, const FarTimes& far_times, Bytes set_aside);
+  // Plans an earlier run's cycle. Call it before the first lesson.
+  Outcome PlanRecorded(Cycle cycle, const Survey& survey);
 
  private:
-  Outcome PlanCycle(Cycle cycle, const FarTimes& far_times, Bytes set_aside) const;
+  Outcome PlanCycle(Cycle cycle, const Survey& survey) const;
   void Run() ABSL_LOCKS_EXCLUDED(mutex_);
   void Remember(const Plan& plan);
   Outcome Study(const Lesson& lesson);
   // Enters faults that no known use explains, and returns the bytes of those since `settled_at_`.
   Bytes MergeFaults(std::vector<Use> faults);
 
-  Engine& engine_;
+  const bool keeps_resident_set_;
   std::vector<Use> history_;              // The thread's own.
   Bytes planned_bytes_ = 0;               // Likewise.
   absl::flat_hash_set<UnitId> streamed_;  // Likewise.

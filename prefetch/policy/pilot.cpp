@@ -29,65 +29,63 @@ constexpr std::size_t kMostNewcomers = 1 << 16;
 
 }  // namespace
 
-Pilot::Pilot(Engine& engine, std::function<void()> on_lap)
-    : engine_(engine),
-      on_lap_(std::move(on_lap)),
-      sees_faults_(engine.SeesFaults()),
-      learner_(engine) {}
+Pilot::Pilot(Setup setup) : setup_(std::move(setup)), learner_(setup_.keeps_resident_set) {}
 
-bool Pilot::WarmStart(Cycle cycle, const FarTimes& far_times, Bytes set_aside) {
-  Learner::Outcome outcome = learner_.PlanRecorded(std::move(cycle), far_times, set_aside);
+bool Pilot::WarmStart(Cycle cycle, const Survey& survey) {
+  Learner::Outcome outcome = learner_.PlanRecorded(std::move(cycle), survey);
   if (!outcome.replayer) return false;
-  const absl::MutexLock lock(&mutex_);
   Adopt(std::move(outcome));
   unproven_warm_start_ = true;
   loaded_by_ = now_ + std::min(kLoadingCycles * active_->plan().cycle.length, kLongestLoading);
   return true;
 }
 
-bool Pilot::ForgetWarmStart() {
-  const absl::MutexLock lock(&mutex_);
-  if (!unproven_warm_start_) return false;
-  StandDown();
+Moves Pilot::ForgetWarmStart() {
+  Moves moves;
+  if (!unproven_warm_start_) return moves;
+  StandDown(moves);
   dormant_.clear();
-  return true;
+  return moves;
 }
 
 void Pilot::Stop() {
-  {
-    const absl::MutexLock lock(&mutex_);
-    stopped_ = true;
-  }
+  stopped_ = true;
   learner_.Stop();
 }
 
 void Pilot::OnAllocate(UnitId unit) {
-  const absl::MutexLock lock(&mutex_);
   changed_at_ = now_;
   if (MayBeLoading(now_) && newcomers_.size() < kMostNewcomers) newcomers_.push_back(unit);
 }
 
 void Pilot::OnFree(UnitId unit) {
-  const absl::MutexLock lock(&mutex_);
   if (now_ > 0 && recent_.size() < 2 * kUsesPerLesson) {
     recent_.push_back({now_, unit, 0, {}, Evidence::kFree});
   }
 }
 
-Tick Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs) {
-  if (await_learner_.load(std::memory_order_relaxed) && await_learner_.exchange(false)) {
-    learner_.AwaitOutcome(kLongestWait);
+Moves Pilot::Notice(const Readings& readings) {
+  readings_ = readings;
+  Moves moves;
+  if (active_ && !readings.pressed) {
+    Verbose("launch %lld: memory fits again", static_cast<long long>(now_));
+    StandDown(moves);
   }
-  const absl::MutexLock lock(&mutex_);
+  return moves;
+}
+
+Moves Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs, const Readings& readings) {
+  if (std::exchange(await_learner_, false)) learner_.AwaitOutcome(kLongestWait);
+  Moves moves = Notice(readings);
   if (lesson_at_ >= 0) TakeOutcome();
 
   const std::size_t first = recent_.size();
   for (const Need& need : needs) {
     recent_.push_back({now_, need.unit, need.size, kernel,
-                       need.doubtful ? Evidence::kDoubtful : Evidence::kArgument});
+                       need.doubtful ? Evidence::kDoubtful : Evidence::kArgument, need.extent});
   }
-  if (sees_faults_) recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
-  Follow(std::span(recent_).subspan(first));
+  if (setup_.sees_faults) recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
+  Follow(std::span(recent_).subspan(first), moves);
 
   if (active_) {
     if (const std::span<const Use> unnamed = active_->UnnamedUses(); !unnamed.empty()) {
@@ -96,10 +94,9 @@ Tick Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs) {
       needs_reconcile_ |= !astray && launches_astray_ >= kStreakToResume;
       launches_astray_ = astray ? launches_astray_ + 1 : 0;
     }
-    if (std::exchange(needs_reconcile_, false)) active_->Reconcile(engine_, now_);
-    active_->HintBefore(engine_, now_);
-    for (const UnitId unit : std::exchange(newcomers_, {})) active_->Welcome(engine_, now_, unit);
-    engine_.Commit();
+    if (std::exchange(needs_reconcile_, false)) active_->Reconcile(moves, now_);
+    active_->MoveBefore(moves, now_);
+    for (const UnitId unit : std::exchange(newcomers_, {})) active_->Welcome(moves, now_, unit);
     for (Need& need : needs) {
       need.next_use = std::min(kNever, now_ + active_->UntilNextUse(need.unit));
     }
@@ -110,26 +107,27 @@ Tick Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs) {
       recent_.push_back(use);
     }
   }
-  return now_++;
+  ++now_;
+  return moves;
 }
 
-void Pilot::AfterLaunch(Tick tick) {
-  const absl::MutexLock lock(&mutex_);
+Moves Pilot::AfterLaunch(Tick tick, const Readings& readings) {
+  Moves moves = Notice(readings);
   if (active_ && !needs_reconcile_) {
     const auto uses = std::ranges::equal_range(recent_, tick, {}, &Use::tick);
-    active_->HintAfter(engine_, now_ - 1, {uses.begin(), uses.end()});
-    engine_.Commit();
+    active_->MoveAfter(moves, now_ - 1, {uses.begin(), uses.end()});
   }
-  Teach();
+  ScheduleLesson();
+  return moves;
 }
 
-void Pilot::Follow(std::span<const Use> uses) {
+void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
   for (const auto& replayer : dormant_) replayer->Follow(uses);
   if (!active_) {
     const auto resumed = std::ranges::find_if(dormant_, [](const auto& replayer) {
       return replayer->follower().streak() >= kStreakToResume;
     });
-    if (resumed == dormant_.end()) return;
+    if (resumed == dormant_.end() || !readings_.pressed) return;
     Verbose("launch %lld: back in a known cycle", static_cast<long long>(now_));
     Activate(std::move(*resumed));
     dormant_.erase(resumed);
@@ -142,23 +140,23 @@ void Pilot::Follow(std::span<const Use> uses) {
   }
   if (active_->follower().lost() && !unproven_warm_start_) {
     Verbose("launch %lld: the program left its cycle", static_cast<long long>(now_));
-    StandDown();
+    StandDown(moves);
   } else if (active_->laps() > lap_.number) {
-    FinishLap();
+    FinishLap(moves);
   }
 }
 
 bool Pilot::MayBeLoading(Tick tick) const { return unproven_warm_start_ && tick < loaded_by_; }
 
-void Pilot::FinishLap() {
+void Pilot::FinishLap(Moves& moves) {
   if (lap_.jumps == 0) {
     ++ProcessCounters().cycles_replayed;
     ProcessCounters().replay = true;
-    on_lap_();
+    setup_.on_lap();
   }
   const Plan& plan = active_->plan();
-  const Bytes missed = engine_.MissedBytes() - lap_.missed_before;
-  const Bytes capacity = engine_.Capacity();
+  const Bytes missed = readings_.missed - lap_.missed_before;
+  const Bytes capacity = readings_.capacity;
   const Bytes moved_by = std::max(capacity, plan.capacity) - std::min(capacity, plan.capacity);
   // A pass over the same units, such as loading them, keeps their order but not their timing.
   const Tick drift = now_ - active_->follower().position() - lap_.drift_before;
@@ -166,7 +164,7 @@ void Pilot::FinishLap() {
   if (!in_step && MayBeLoading(lap_.began)) {
     Verbose("launch %lld: a lap that is taken for loading", static_cast<long long>(now_));
     // Its faults have moved units unseen, so the engine must forget where they were.
-    if (sees_faults_) engine_.StandDown();
+    moves.stand_down |= setup_.sees_faults;
     needs_reconcile_ = true;
     StartLap();
     return;
@@ -198,7 +196,7 @@ void Pilot::FinishLap() {
   } else if (smooth && laps_since_plan_ > 4 * patience_) {
     patience_ = 1;
   }
-  if (goal_ == Learner::Goal::kRemember && sees_faults_ &&
+  if (goal_ == Learner::Goal::kRemember && setup_.sees_faults &&
       (std::has_single_bit(static_cast<std::uint64_t>(laps_since_plan_)) ||
        laps_since_plan_ % kLongestPatience == 0)) {
     goal_ = Learner::Goal::kReview;
@@ -207,20 +205,25 @@ void Pilot::FinishLap() {
 }
 
 void Pilot::StartLap() {
-  lap_ = {active_->laps(), now_, engine_.MissedBytes(), now_ - active_->follower().position()};
+  lap_ = {active_->laps(), now_, readings_.missed, now_ - active_->follower().position()};
 }
 
-void Pilot::Teach() {
+bool Pilot::Searching() const {
+  return !active_ || outgrown_ ||
+         (unproven_warm_start_ && !MayBeLoading(now_) && active_->follower().lost());
+}
+
+// Searches grow rarer as the history grows, so that their cost per launch stays small.
+Tick Pilot::SearchInterval() const {
+  return std::clamp(std::max((now_ - changed_at_) / 8, now_ / 64), kLeastSearchInterval,
+                    kLongestSearchInterval);
+}
+
+void Pilot::ScheduleLesson() {
   if (stopped_) {
     if (recent_.size() >= kUsesPerLesson) recent_.clear();
     return;
   }
-  const bool searching =
-      !active_ || outgrown_ ||
-      (unproven_warm_start_ && !MayBeLoading(now_) && active_->follower().lost());
-  // Searches grow rarer as the history grows, so that their cost per launch stays small.
-  const Tick interval = std::clamp(std::max((now_ - changed_at_) / 8, now_ / 64),
-                                   kLeastSearchInterval, kLongestSearchInterval);
   if (lesson_at_ >= 0) {
     if (now_ >= await_at_) {
       await_at_ = kNever;
@@ -228,16 +231,21 @@ void Pilot::Teach() {
     }
     return;
   }
-  if (searching && now_ - searched_at_ >= interval) {
+  if (Searching() && now_ - searched_at_ >= SearchInterval()) {
     searched_at_ = now_;
-    if (engine_.Oversubscribed()) goal_ = Learner::Goal::kPlan;
+    if (readings_.plannable) goal_ = Learner::Goal::kPlan;
   }
-  if (goal_ == Learner::Goal::kRemember && recent_.size() < kUsesPerLesson) return;
-  if (goal_ != Learner::Goal::kRemember) engine_.MarkProgress();
-  stopped_ = !learner_.Submit({std::exchange(recent_, {}), now_, std::exchange(goal_, {})});
+  wants_survey_ = goal_ != Learner::Goal::kRemember;
+  if (!wants_survey_ && recent_.size() >= kUsesPerLesson) Study({});
+}
+
+void Pilot::Study(Survey survey) {
+  wants_survey_ = false;
+  stopped_ = !learner_.Submit(
+      {std::exchange(recent_, {}), now_, std::exchange(goal_, {}), std::move(survey)});
   if (stopped_) return;
   lesson_at_ = now_;
-  await_at_ = now_ + (searching ? interval / 2 : active_->plan().cycle.length / 2);
+  await_at_ = now_ + ((Searching() ? SearchInterval() : active_->plan().cycle.length) / 2);
 }
 
 void Pilot::TakeOutcome() {
@@ -245,7 +253,7 @@ void Pilot::TakeOutcome() {
   if (!outcome) return;
   const Tick since = std::exchange(lesson_at_, -1);
   outgrown_ |= outcome->searched;
-  if (!outcome->replayer) return;
+  if (!outcome->replayer || !readings_.pressed) return;
   outcome->replayer->CatchUp(recent_, since, now_);
   if (!outcome->replayer->follower().lost()) Adopt(std::move(*outcome));
 }
@@ -276,8 +284,8 @@ void Pilot::Activate(std::unique_ptr<Replayer> replayer) {
   StartLap();
 }
 
-void Pilot::StandDown() {
-  engine_.StandDown();
+void Pilot::StandDown(Moves& moves) {
+  moves.stand_down = true;
   if (dormant_.size() == kDormantPlans) dormant_.erase(dormant_.begin());
   dormant_.push_back(std::move(active_));
   unproven_warm_start_ = false;

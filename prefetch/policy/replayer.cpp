@@ -66,8 +66,8 @@ std::span<const Use> Replayer::UnnamedUses() const {
   return {range.begin(), range.end()};
 }
 
-void Replayer::Reconcile(Engine& engine, Tick now) {
-  engine.Arrange(plan_);
+void Replayer::Reconcile(Moves& moves, Tick now) {
+  moves.plan = &plan_;
   const Tick done = follower_.position() - 1;
   std::vector<std::pair<Tick, UnitId>> wanted;
   for (const Plan::Unit& planned : plan_.units) {
@@ -75,27 +75,27 @@ void Replayer::Reconcile(Engine& engine, Tick now) {
     const Unit& unit = units_.at(planned.id);
     const Tick due = now - 1 + UntilUse(unit, done);
     if (AwayFor(unit, done) >= 0) {
-      engine.Evict(planned.id, due);
+      moves.Evict(planned.id, due);
     } else {
       wanted.emplace_back(due, planned.id);
     }
   }
   std::ranges::sort(wanted);
-  for (const auto& [due, unit] : wanted) engine.Bring(unit, due);
+  for (const auto& [due, unit] : wanted) moves.Bring(unit, due);
 
   const Tick tick = Wrap(done + 1, plan_.cycle.length);
   next_lap_ = done + 1 - tick;
   next_hint_ = std::ranges::lower_bound(hints_, tick, {}, &Hint::after) - hints_.begin();
 }
 
-void Replayer::Welcome(Engine& engine, Tick now, UnitId unit) const {
+void Replayer::Welcome(Moves& moves, Tick now, UnitId unit) const {
   const auto it = units_.find(unit);
   const Tick done = follower_.position() - 1;
   if (it != units_.end() && AwayFor(it->second, done) < 0)
-    engine.Bring(unit, now - 1 + UntilUse(it->second, done));
+    moves.Bring(unit, now - 1 + UntilUse(it->second, done));
 }
 
-void Replayer::HintThrough(Engine& engine, Tick now, Tick position) {
+void Replayer::MoveThrough(Moves& moves, Tick now, Tick position) {
   while (!hints_.empty()) {
     if (next_hint_ == hints_.size()) {
       next_hint_ = 0;
@@ -105,19 +105,19 @@ void Replayer::HintThrough(Engine& engine, Tick now, Tick position) {
     if (next_lap_ + hint.after > position) return;
     const Tick due = now + next_lap_ + hint.after + hint.until_due - follower_.position();
     if (hint.is_bring) {
-      engine.Bring(hint.unit, due);
+      moves.Bring(hint.unit, due);
     } else {
-      engine.Evict(hint.unit, due);
+      moves.Evict(hint.unit, due);
     }
     ++next_hint_;
   }
 }
 
-void Replayer::HintBefore(Engine& engine, Tick now) {
-  HintThrough(engine, now, follower_.position() - 1);
+void Replayer::MoveBefore(Moves& moves, Tick now) {
+  MoveThrough(moves, now, follower_.position() - 1);
 }
 
-void Replayer::HintAfter(Engine& engine, Tick now, std::span<const Use> uses) {
+void Replayer::MoveAfter(Moves& moves, Tick now, std::span<const Use> uses) {
   // A last use that comes a little late has undone its eviction, and a stray mention of a rarely
   // used unit has fetched it. Scratch memory that is out of step would only be fetched again.
   const Tick late = 8 + (plan_.cycle.length / 64);
@@ -130,10 +130,10 @@ void Replayer::HintAfter(Engine& engine, Tick now, std::span<const Use> uses) {
     const bool repeated =
         away > late && now - std::exchange(it->second.last_stray, now) < plan_.cycle.length;
     if (away <= late || (it->second.ticks.size() <= kRareUses && !repeated)) {
-      engine.Evict(use.unit, now + UntilUse(it->second, follower_.position()));
+      moves.Evict(use.unit, now + UntilUse(it->second, follower_.position()));
     }
   }
-  HintThrough(engine, now, follower_.position());
+  MoveThrough(moves, now, follower_.position());
 }
 
 }  // namespace forefetch

@@ -1,12 +1,12 @@
-// Follows the live launches through a plan and gives the engine its hints.
+// Follows the live launches through a plan and says which moves are due.
 #pragma once
 
 #include <cstddef>
 #include <span>
 #include <vector>
 
-#include "prefetch/policy/engine.h"
 #include "prefetch/policy/follower.h"
+#include "prefetch/policy/moves.h"
 
 namespace forefetch {
 
@@ -20,14 +20,14 @@ class Replayer {
   // Notes the launches in [from, to), whose uses are among the sorted `history`.
   void CatchUp(std::span<const Use> history, Tick from, Tick to);
 
-  // Hints whatever puts every unit where the plan has it just before the launch last followed,
-  // which is at `now` on the engine's clock.
-  void Reconcile(Engine& engine, Tick now);
+  // Adds whatever puts every unit where the plan has it just before the launch last followed,
+  // which is at `now` on the device's clock.
+  void Reconcile(Moves& moves, Tick now);
   // Brings a unit that has just been allocated, if the plan has it on the card here.
-  void Welcome(Engine& engine, Tick now, UnitId unit) const;
-  // Hints what the plan has before that launch, and what it has right after it.
-  void HintBefore(Engine& engine, Tick now);
-  void HintAfter(Engine& engine, Tick now, std::span<const Use> uses);
+  void Welcome(Moves& moves, Tick now, UnitId unit) const;
+  // Adds what the plan has before that launch, and what it has right after it.
+  void MoveBefore(Moves& moves, Tick now);
+  void MoveAfter(Moves& moves, Tick now, std::span<const Use> uses);
 
   // Launches from the one last followed until the unit's next use; kNever for a stranger.
   Tick UntilNextUse(UnitId unit) const;
@@ -54,7 +54,7 @@ class Replayer {
     Tick last_stray = -kNever;
   };
 
-  void HintThrough(Engine& engine, Tick now, Tick position);
+  void MoveThrough(Moves& moves, Tick now, Tick position);
   // For how many launches after `position` the unit has been away, or -1 if it is not.
   Tick AwayFor(const Unit& unit, Tick position) const;
   Tick UntilUse(const Unit& unit, Tick position) const;

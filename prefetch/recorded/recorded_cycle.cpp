@@ -50,7 +50,7 @@ FarTimes FarTimesOf(const Cycle& cycle, const RecordedDevice& device) {
   for (const Use& use : cycle.uses) {
     const auto cost = device.far_cycle_ns.find(use.unit);
     if (cost == device.far_cycle_ns.end() || use.evidence != Evidence::kArgument) continue;
-    times[{use.kernel, use.size}] = cost->second / reads[use.unit];
+    times[use.far_key()] = cost->second / reads[use.unit] / use.far_share();
   }
   return times;
 }

@@ -64,7 +64,7 @@ void Forecaster::TakeTimes(const RecordedDevice& device) {
   // Far reads in the recorded run are taken out; each forecast adds its own.
   for (const Use& use : loop_.cycle.uses) {
     if (use.evidence != Evidence::kArgument || !device.far_cycle_ns.contains(use.unit)) continue;
-    const double far_ns = loop_.far_times.at({use.kernel, use.size});
+    const double far_ns = loop_.far_times.at(use.far_key()) * use.far_share();
     double& ns = gpu_ns_[use.tick];
     if (ns > far_ns / 2) ns = std::max(ns - far_ns, ns * recorded_link_ / kFastestMemoryBytesPerNs);
   }
@@ -75,8 +75,8 @@ void Forecaster::EstimateFarTimes() {
   for (const Use& use : loop_.cycle.uses) {
     if (use.evidence != Evidence::kArgument) continue;
     const double bytes = gpu_ns_[use.tick] * kFastestMemoryBytesPerNs;
-    const bool sparse = bytes > 0 && bytes < static_cast<double>(use.size) / 4;
-    double& ns = estimates[{use.kernel, use.size}];
+    const bool sparse = bytes > 0 && bytes < static_cast<double>(use.far_key().second) / 4;
+    double& ns = estimates[use.far_key()];
     ns = sparse ? std::max(ns, bytes / recorded_link_) : std::numeric_limits<double>::infinity();
   }
   loop_.far_times.insert(estimates.begin(), estimates.end());
@@ -112,7 +112,7 @@ Forecast Forecaster::At(Bytes budget, const Costs& costs) const {
     if (!far.contains(use.unit)) {
       near.uses.push_back(use);
     } else if (use.evidence == Evidence::kArgument) {
-      gpu_ns[use.tick] += far_times.at({use.kernel, use.size});
+      gpu_ns[use.tick] += far_times.at(use.far_key()) * use.far_share();
     }
   }
   forecast.step_ns = PredictCycleNs(forecast.plan.absences, {gpu_ns, host_ns_, waits_for_}, costs);

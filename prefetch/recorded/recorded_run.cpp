@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "prefetch/model/engine_traits.h"
 
 namespace forefetch {
 namespace {
@@ -61,6 +61,12 @@ class Gatherer {
       lifetimes_.push_back({event.time_ns, event.id, true});
     }
   }
+  void operator()(const tracer::Tensor& event) {
+    if (carvings_.size() >= kMostUses) return;
+    Carving& carving = carvings_[event.allocation];
+    carving = {std::max<Bytes>(carving.latest_start, event.offset),
+               std::min<Bytes>(carving.earliest_end, event.offset + event.size)};
+  }
   void operator()(const tracer::KernelName& event) {
     name_bytes_ += event.name.size() + sizeof(std::string);
     if (name_bytes_ <= kMostNameBytes) run_.kernel_names[event.id] = event.name;
@@ -83,16 +89,18 @@ class Gatherer {
     Timed(event.launch, event.time_ns, event.end_ns);
   }
   void operator()(const tracer::Copy& event) { Timed(event.launch, event.time_ns, event.end_ns); }
-  void operator()(const tracer::FarCost& event) { far_costs_[event.allocation] = event.cycle_ns; }
+  void operator()(const tracer::FarCost& event) { far_costs_[{event.allocation, event.offset}] = event.cycle_ns; }
   void operator()(const tracer::Link& event) {
     run_.devices[event.device].link_bytes_per_ns = static_cast<double>(event.to_gpu) / 1e9;
   }
   void operator()(const tracer::Move& event) {
     if (event.direction != tracer::Direction::kToHost || event.cause != tracer::MoveCause::kPlan)
       return;
-    // An allocation's first departure is written back whether or not it changed.
-    const auto known = allocations_.find(event.allocation);
-    if (known == allocations_.end() || !std::exchange(known->second.has_left, true)) return;
+    // A segment's first departure is written back whether or not it changed.
+    if (!allocations_.contains(event.allocation) || have_left_.size() >= kMostUses ||
+        have_left_.emplace(event.allocation, event.offset).second) {
+      return;
+    }
     auto& [dirty, all] = departures_[event.device];
     dirty += event.clean ? 0 : static_cast<double>(event.bytes);
     all += static_cast<double>(event.bytes);
@@ -101,10 +109,12 @@ class Gatherer {
 
   Bytes largest_allocation() const { return largest_; }
 
-  void Finish(bool signatures) {
+  void Finish(Reading reading) {
+    run_.has_tensors = !carvings_.empty();
+    if (reading.guess_tensors && !run_.has_tensors) GuessTensors();
     NumberLaunches();
     NameAllocations();
-    AddUses(signatures);
+    AddUses(reading.signatures);
     for (const auto& [device, bytes] : departures_) {
       if (bytes.second > 0) run_.devices[device].dirty_share = bytes.first / bytes.second;
     }
@@ -116,7 +126,11 @@ class Gatherer {
     Identity identity{};
     std::size_t position = 0;
     bool freed = false;
-    bool has_left = false;
+  };
+  // Among an allocation's tensors.
+  struct Carving {
+    Bytes latest_start = 0;
+    Bytes earliest_end = std::numeric_limits<Bytes>::max();
   };
   struct Lifetime {
     std::uint64_t time_ns;
@@ -165,6 +179,24 @@ class Gatherer {
     }
   }
 
+  // In a bulky allocation, takes each named address to begin a tensor that ends at the next.
+  void GuessTensors() {
+    absl::flat_hash_map<tracer::AllocationId, absl::btree_set<Bytes>> bounds;
+    for (const Touch& touch : touches_) {
+      const auto known = allocations_.find(touch.use.allocation);
+      if (known == allocations_.end() || touch.use.doubtful) continue;
+      const Bytes size = known->second.event.size;
+      if (IsBulky(size, granularity_.budget)) bounds[known->first].insert({touch.use.offset, size});
+    }
+    for (Touch& touch : touches_) {
+      const auto found = bounds.find(touch.use.allocation);
+      if (found == bounds.end() || found->second.size() <= 2 || touch.use.length > 0) continue;
+      const auto next = found->second.upper_bound(touch.use.offset);
+      if (next != found->second.end()) touch.use.length = *next - touch.use.offset;
+      carvings_[found->first].earliest_end = 1;
+    }
+  }
+
   void NameAllocations() {
     std::ranges::sort(lifetimes_);
     absl::flat_hash_map<tracer::Processor, std::pair<Identities, Bytes>> states;
@@ -175,6 +207,10 @@ class Gatherer {
       const Bytes small = granularity_.Plans(known.event.size) ? 0 : known.event.size;
       if (!lifetime.ends) {
         known.identity = identities.Take(known.event.size);
+        const auto carving = carvings_.find(lifetime.id);
+        known.identity.carved = carving != carvings_.end() &&
+                                granularity_.Carves(known.event.size, carving->second.latest_start,
+                                                    carving->second.earliest_end);
         known.position = device.allocations.size();
         device.allocations.push_back({lifetime.id, known.identity});
         device.unplanned_bytes = std::max(device.unplanned_bytes, small_bytes += small);
@@ -200,6 +236,7 @@ class Gatherer {
     const Known& known = found->second;
     if (touch.use.doubtful) use.evidence = Evidence::kDoubtful;
     if (touch.use.from_fault) use.evidence = Evidence::kFault;
+    if (known.identity.carved) use.extent = RoundUp(touch.use.length, Granularity::kPage);
     granularity_.ForEachPiece(
         known.identity, touch.use.offset, touch.use.length, [&](const Granularity::Piece& piece) {
           use.unit = piece.unit;
@@ -209,7 +246,7 @@ class Gatherer {
               (recent.size() < 512 && std::ranges::count(recent, use.unit, &Use::unit) > 0))
             return;
           device.history.push_back(use);
-          device.origins[use.unit] = {known.event.id, piece.offset};
+          device.origins[use.unit] = {known.event.id, piece.offset, piece.size};
         });
   }
 
@@ -253,7 +290,7 @@ class Gatherer {
     for (auto& [ordinal, device] : run_.devices) {
       std::ranges::stable_sort(device.history, {}, &Use::tick);
       for (const auto& [unit, origin] : device.origins) {
-        const auto cost = far_costs_.find(origin.allocation);
+        const auto cost = far_costs_.find({origin.allocation, origin.offset});
         if (cost != far_costs_.end()) device.far_cycle_ns[unit] = static_cast<double>(cost->second);
       }
     }
@@ -272,7 +309,10 @@ class Gatherer {
   absl::flat_hash_map<tracer::LaunchIndex, Tick> ticks_;
   absl::flat_hash_map<tracer::KernelId, KernelKey> keys_;
   absl::flat_hash_map<tracer::Processor, std::vector<std::uint64_t>> launch_times_;
-  absl::flat_hash_map<tracer::AllocationId, std::uint64_t> far_costs_;
+  using Place = std::pair<tracer::AllocationId, Bytes>;
+  absl::flat_hash_map<Place, std::uint64_t> far_costs_;
+  absl::flat_hash_set<Place> have_left_;
+  absl::flat_hash_map<tracer::AllocationId, Carving> carvings_;
   absl::flat_hash_map<tracer::Processor, std::pair<double, double>> departures_;
 };
 
@@ -282,12 +322,17 @@ RecordedDevice::Origin RecordedDevice::OriginOf(UnitId unit) const {
   auto known = static_cast<std::uint64_t>(unit);
   while (!origins.contains(UnitId{known})) --known;
   Origin origin = origins.at(UnitId{known});
-  origin.offset += (static_cast<std::uint64_t>(unit) - known) * kManagedTraits.granularity.piece;
+  origin.offset += (static_cast<std::uint64_t>(unit) - known) * origin.size;
   return origin;
 }
 
+Bytes RecordedBudget(const tracer::Metadata& metadata) {
+  if (metadata.gpu_budget > 0) return metadata.gpu_budget;
+  return metadata.devices.empty() ? Granularity().budget : metadata.devices.front().memory_bytes;
+}
+
 absl::StatusOr<RecordedRun> ReadRun(const std::string& path, const Granularity& granularity,
-                                    bool signatures,
+                                    Reading reading,
                                     const tracer::ProfileReader::Progress& progress) {
   const auto reader = tracer::ProfileReader::Open(path);
   if (!reader.ok()) return reader.status();
@@ -306,7 +351,7 @@ absl::StatusOr<RecordedRun> ReadRun(const std::string& path, const Granularity& 
     run.warning =
         absl::StrCat(path, " lost ", summary->dropped, " events, so its loop may be incomplete");
   }
-  gatherer.Finish(signatures);
+  gatherer.Finish(reading);
   return run;
 }
 

@@ -30,6 +30,7 @@ struct RecordedDevice {
   struct Origin {
     tracer::AllocationId allocation;
     Bytes offset;
+    Bytes size;
   };
 
   // Of a unit in the history, or of a later piece of one.
@@ -52,13 +53,22 @@ struct RecordedRun {
 
   tracer::Metadata metadata;
   std::string warning;
+  bool has_tensors = false;
   std::map<tracer::Processor, RecordedDevice> devices;
   absl::flat_hash_map<tracer::KernelId, std::string> kernel_names;
 };
 
-// `signatures` adds the cue that an engine which sees faults gives each launch.
+// The GPU budget that the run had, or its card's size.
+Bytes RecordedBudget(const tracer::Metadata& metadata);
+
+struct Reading {
+  bool signatures = false;  // Adds the cue that an engine which sees faults gives each launch.
+  // For a profile without tensors, when the run that it will start may report them.
+  bool guess_tensors = false;
+};
+
 absl::StatusOr<RecordedRun> ReadRun(const std::string& path, const Granularity& granularity,
-                                    bool signatures,
+                                    Reading reading,
                                     const tracer::ProfileReader::Progress& progress = {});
 
 }  // namespace forefetch

@@ -1,4 +1,4 @@
-// Which of the program's streams have named a unit, and events that show when they are past it.
+// Which of the program's streams have named a segment, and events that show when they are past it.
 #pragma once
 
 #include <cuda.h>
@@ -46,7 +46,7 @@ class Lanes {
 class Mentions {
  public:
   void Add(const std::shared_ptr<Lane>& lane);
-  // Whether each stream that named the unit has launched `grace` more since.
+  // Whether each stream that named the segment has launched `grace` more since.
   bool Behind(Tick grace) const;
   std::vector<Event> Mark() const;
   void Clear() { mentions_.clear(); }

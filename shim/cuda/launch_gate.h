@@ -11,12 +11,12 @@ namespace forefetch {
 class LaunchGate {
  public:
   // Why launches must take the slow path.
-  enum Reason : std::uint32_t {
+  enum Reason : std::uint64_t {
     kFirstLaunch = 1U << 24U,  // An engine has yet to learn that launches are seen.
-    kPressure = 1U << 25U,
     kRecording = 1U << 26U,
     kCapturing = 1U << 27U,
     kClosed = 1U << 28U,
+    kPressure = 0xffff'ffff'0000'0000,  // Counts the engines that are short of memory.
   };
 
   // The fast path: one atomic addition and one branch. `Leave` follows success.
@@ -30,7 +30,10 @@ class LaunchGate {
   void Enter() noexcept;
   void Leave() noexcept { word_.fetch_sub(1, std::memory_order_release); }
 
+  // For any reason but kPressure, which each engine raises and lowers in turn.
   void Set(Reason reason, bool on) noexcept;
+  void RaisePressure() noexcept { word_ += kOneEngine; }
+  void LowerPressure() noexcept { word_ -= kOneEngine; }
   // For a forked child, which has none of the threads that were inside.
   void Reset() noexcept { word_ = 0; }
   bool Has(Reason reason) const noexcept { return (word_.load() & reason) != 0; }
@@ -40,9 +43,10 @@ class LaunchGate {
   void Open() noexcept { Set(kClosed, false); }
 
  private:
-  static constexpr std::uint32_t kInside = kFirstLaunch - 1;
+  static constexpr std::uint64_t kInside = kFirstLaunch - 1;
+  static constexpr std::uint64_t kOneEngine = std::uint64_t{1} << 32U;
 
-  std::atomic<std::uint32_t> word_ = 0;
+  std::atomic<std::uint64_t> word_ = 0;
 };
 
 inline LaunchGate& Gate() {

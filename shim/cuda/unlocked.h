@@ -5,12 +5,12 @@
 
 namespace forefetch {
 
-class Unlocked {
+class ABSL_SCOPED_LOCKABLE Unlocked {
  public:
-  explicit Unlocked(absl::Mutex& mutex) : mutex_(mutex) { mutex_.Unlock(); }
+  explicit Unlocked(absl::Mutex& mutex) ABSL_UNLOCK_FUNCTION(mutex) : mutex_(mutex) { mutex_.Unlock(); }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { mutex_.Lock(); }
+  ~Unlocked() ABSL_UNLOCK_FUNCTION() { mutex_.Lock(); }
 
  private:
   absl::Mutex& mutex_;

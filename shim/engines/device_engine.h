@@ -1,5 +1,5 @@
 // An engine as the runtime sees it: the allocator of one CUDA context, and the calls that keep its
-// memory valid for every launch, predicted or not.
+// memory valid for every launch, predicted or not. It goes by addresses, never by units.
 #pragma once
 
 #include <cuda.h>
@@ -8,19 +8,20 @@
 #include <span>
 #include <vector>
 
-#include "prefetch/model/identity.h"
-#include "prefetch/policy/engine.h"
-#include "prefetch/policy/pilot.h"
-#include "tracer/events/events.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "prefetch/policy/moves.h"
+#include "shim/cuda/horizon.h"
+#include "shim/memory/region.h"
 
 namespace forefetch {
 
-struct Allocation {
-  tracer::AllocationId id = tracer::kNoAllocation;
-  Identity identity;  // Holds the size that the program asked for.
-  CUdeviceptr address = 0;
-
-  Bytes size() const { return identity.size; }
+// Memory that a launch may use: one unit's segments.
+struct Access {
+  Span span;
+  Range extent;  // Because of which it is named.
+  bool doubtful = false;
+  Tick next_use = kNever;
 };
 
 // A kernel launch, a copy or a memset.
@@ -30,7 +31,46 @@ struct Work {
   KernelKey kernel{};
   tracer::KernelId kernel_id = tracer::kNoKernel;
   CUstream stream = nullptr;
-  std::span<Need> needs;
+  std::span<const Access> accesses;
+};
+
+// A policy's moves, by address. They never block, and carry only speed.
+struct Directions {
+  struct Placed {
+    Span span;
+    Placement placement;
+  };
+  struct Hint {
+    Move::Kind kind;
+    Span span;
+    Tick due;
+  };
+
+  bool stand_down = false;
+  bool new_plan = false;     // What `placed` lacks then belongs off the card.
+  bool unseen_uses = false;  // The new plan has uses that only faults revealed.
+  std::vector<Placed> placed;
+  absl::InlinedVector<Hint, 8> hints;
+};
+
+// A launch's fault on a segment.
+struct Fault {
+  Tick tick;
+  CUdeviceptr address;
+};
+
+// See Survey.
+struct Findings {
+  Costs costs;
+  FarTimes far_times{};
+  std::vector<CUdeviceptr> far_segments{};
+  std::function<std::vector<Fault>()> faults{};
+};
+
+// Who uses memory under a lease that outlives its call.
+enum class Keeper : std::uint8_t {
+  kThisContext,
+  kAnotherContext,  // No drain of this context covers its work.
 };
 
 struct EngineSetup {
@@ -38,47 +78,66 @@ struct EngineSetup {
   CUdevice device = 0;
   Bytes card_bytes = 0;
   Bytes gpu_budget = 0;
-  // The other contexts whose work may use this one's memory. Call it with no lock held.
-  std::function<std::vector<CUcontext>()> neighbours;
+  Granularity granularity;
+  // Visits the other contexts whose work may use this one's memory, each while it is current, until
+  // a visit gives false. Call it with no lock held.
+  std::function<bool(absl::FunctionRef<bool(CUcontext)>)> for_each_neighbour;
+  RecordFence fence;
 };
 
-// Thread-safe. Every call expects the engine's context to be current.
-class DeviceEngine : public Engine {
+// Thread-safe. Unless it says otherwise, a call expects the engine's context to be current.
+class DeviceEngine {
  public:
-  // Fills in the address. Out of memory means that host memory is spent too.
-  virtual CUresult Allocate(Allocation& allocation) = 0;
-  // Warns if a limit of the engine's own, rather than the host budget, refuses this request.
-  virtual void ExplainRefusal(Bytes /*request*/) const {}
+  virtual ~DeviceEngine() = default;
+
+  // Fills in the address. Out of memory means that host memory is spent too. If `may_defer`, the
+  // region may be dropped before any launch, and what does not fit the card need not be backed yet.
+  virtual CUresult Allocate(Region& region, bool may_defer) = 0;
+  // Warns of the limit that refuses this request, if the host ledger alone does not show it.
+  virtual void ExplainRefusal(Bytes request) const = 0;
   // The GPU has finished with it.
-  virtual void Free(const Allocation& allocation) = 0;
+  virtual void Free(const Region& region) = 0;
   // Whether the driver would take the address for part of something that the engine allocated.
   virtual bool Encloses(CUdeviceptr /*address*/) const { return false; }
-  // Large allocations lie end to end, up to `bytes` in all, until this is called with 0.
+  // Large regions lie end to end, up to `bytes` in all, until this is called with 0.
   virtual CUresult SetContiguous(Bytes bytes) = 0;
   // What could still be allocated, on the card and off it.
   virtual Bytes Available() const = 0;
-
-  // Bracket the driver's call. `Release` follows only a successful `Acquire`.
-  virtual CUresult Acquire(const Work& work) = 0;
-  virtual void Release(const Work& work) = 0;
-
-  // Whether the unit may be part of a plan.
-  virtual bool Plannable(UnitId /*unit*/) const { return true; }
-  // The allocation's address will be used where forefetch cannot see. If `elsewhere`, that is in
-  // another context, whose work no drain of this one covers.
-  virtual CUresult Escape(const Allocation& /*allocation*/, bool /*elsewhere*/) {
-    return CUDA_SUCCESS;
-  }
-  // Another device will use this one's memory.
-  virtual void AdmitPeer(CUdevice /*peer*/) {}
-  // A kernel launch came through the hooks, so launches can be held.
-  virtual void NoteLaunchesSeen() {}
-
   // Frees device memory for a call that ran out of it. False if there is none to give.
   virtual bool GiveUpRoom(Bytes bytes) = 0;
   // Device memory that the program took (positive) or returned without going through `Allocate`.
   virtual void CountForeign(std::int64_t bytes) = 0;
 
+  // What the program's allocator reports. These make no CUDA call and never wait.
+  // The segments that a new tensor overlaps hold live data.
+  virtual void Revive(Span tensor) = 0;
+  // These whole segments hold nothing once the work issued so far has ended.
+  virtual void Abandon(Span segments) = 0;
+  // Something has named a freed tensor, so whatever is left of it must be kept.
+  virtual void Spare(Span tensor) = 0;
+
+  // A launch's lease: they bracket the driver's call. `Release` follows only success.
+  virtual CUresult Acquire(const Work& work) = 0;
+  virtual void Release(const Work& work) = 0;
+  // A lease for uses that forefetch cannot see. It lasts until the work issued before `LetGo` has
+  // ended, or without that until the region is freed. `LetGo` needs no context.
+  virtual CUresult Keep(Span span, Keeper keeper) = 0;
+  virtual void LetGo(Span span, Keeper keeper) = 0;
+
+  // For policies.
+  virtual Readings Read() const = 0;
+  // Called on a launching thread.
+  virtual Findings Inspect() = 0;
+  // Whether any of it may be part of a plan.
+  virtual bool Plannable(Span /*span*/) const { return true; }
+  virtual void Direct(const Directions& directions) = 0;
+  // A warm start: launches are examined before memory is short.
+  virtual void AnticipatePressure() = 0;
+
+  // Another device will use this one's memory.
+  virtual void AdmitPeer(CUdevice /*peer*/) {}
+  // A kernel launch came through the hooks, so launches can be held.
+  virtual void NoteLaunchesSeen() {}
   // While any stream captures, the engine neither moves data nor touches the program's streams.
   virtual void SetCapturing(bool capturing) = 0;
   virtual void ForgetStream(CUstream stream) = 0;

@@ -7,16 +7,9 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
-#include "base/units.h"
+#include "shim/memory/range.h"
 
 namespace forefetch {
-
-struct Range {
-  std::uint64_t address = 0;
-  Bytes size = 0;
-
-  std::uint64_t end() const { return address + size; }
-};
 
 // Only arithmetic: the caller gets the blocks and does the locking. Each call takes logarithmic
 // time. A range starts as aligned as its block's start and all the sizes are.

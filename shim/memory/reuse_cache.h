@@ -11,7 +11,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/functional/function_ref.h"
 #include "shim/cuda/cuda_handles.h"
-#include "shim/memory/arena.h"
+#include "shim/memory/range.h"
 
 namespace forefetch {
 

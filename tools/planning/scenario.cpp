@@ -79,16 +79,15 @@ absl::Status Scenario::ChooseDevice() {
 }
 
 absl::Status Scenario::Load() {
-  if (engine_.empty()) {
-    const auto reader = tracer::ProfileReader::Open(path_);
-    if (!reader.ok()) return reader.status();
-    engine_ = (*reader)->metadata().engine == "managed" ? "managed" : "pinned";
-  }
+  const auto reader = tracer::ProfileReader::Open(path_);
+  if (!reader.ok()) return reader.status();
+  const tracer::Metadata& metadata = (*reader)->metadata();
+  if (engine_.empty()) engine_ = metadata.engine == "managed" ? "managed" : "pinned";
   const bool managed = engine_ == "managed";
   const EngineTraits& traits = managed ? kManagedTraits : kPinnedTraits;
   absl::StatusOr<RecordedRun> run = [&] {
     ProgressLine progress("Reading", path_);
-    return ReadRun(path_, traits.granularity, managed, std::ref(progress));
+    return ReadRun(path_, traits.granularity.Under(RecordedBudget(metadata)), {.signatures = managed}, std::ref(progress));
   }();
   if (!run.ok()) return run.status();
   run_ = std::move(*run);

@@ -6,20 +6,12 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "prefetch/model/engine_traits.h"
-#include "shim/cuda/launch_gate.h"
 #include "shim/cuda/unlocked.h"
 
 namespace forefetch::managed {
 namespace {
 
 constexpr absl::Duration kLongestWaitForFaults = absl::Seconds(2);
-
-void ForEachPiece(const Allocation& allocation, auto visit) {
-  kManagedTraits.granularity.ForEachPiece(
-      allocation.identity, 0, allocation.size(), [&](const Granularity::Piece& piece) {
-        visit(piece.unit, Range{allocation.address + piece.offset, piece.size});
-      });
-}
 
 }  // namespace
 
@@ -50,17 +42,13 @@ void ManagedEngine::Stop() {
   if (inbound_) inbound_->Stop();
 }
 
-ManagedEngine::Unit* ManagedEngine::Find(UnitId unit) {
-  const auto it = units_.find(unit);
-  return it == units_.end() ? nullptr : &it->second;
-}
-
 // Charges for host memory in advance. The driver takes it only when it evicts, and by then a
 // shortage kills the process instead of failing an allocation.
 bool ManagedEngine::SettleHostShare() {
-  const Bytes total = unit_bytes_ + small_bytes_;
-  const Bytes host_share = Minus(total + foreign_bytes_, allowance_);
-  const Bytes copies_share = host_share > 0 ? total : 0;
+  const Bytes total = segment_bytes_ + small_bytes_;
+  const Bytes in_use = total - table_.BytesAt(Whereabouts::kDiscarded);
+  const Bytes host_share = Minus(in_use + foreign_bytes_, allowance_);
+  const Bytes copies_share = total + foreign_bytes_ > allowance_ ? total : 0;
   const Bytes more_copies = Minus(copies_share, copies_share_);
   if (!host_copies_.Take(more_copies)) return false;
   if (!ledger_.Take(Minus(host_share, host_share_))) {
@@ -70,15 +58,18 @@ bool ManagedEngine::SettleHostShare() {
   host_copies_.Return(Minus(std::exchange(copies_share_, copies_share), copies_share));
   ledger_.Return(Minus(std::exchange(host_share_, host_share), host_share));
   Counters& counters = ProcessCounters();
-  counters.device_bytes -= std::exchange(device_share_, Minus(total, host_share));
+  counters.device_bytes -= std::exchange(device_share_, Minus(in_use, host_share));
   AddWithPeak(counters.device_bytes, counters.peak_device_bytes, device_share_);
   return true;
 }
 
-CUresult ManagedEngine::Allocate(Allocation& allocation) {
+CUresult ManagedEngine::Allocate(Region& region, bool /*may_defer*/) {
   const absl::MutexLock lock(&mutex_);
-  const Bytes footprint = ManagedPool::Footprint(allocation.size());
-  Bytes& level = kManagedTraits.granularity.Plans(footprint) ? unit_bytes_ : small_bytes_;
+  const Bytes footprint = ManagedPool::Footprint(region.size());
+  const bool large = setup_.granularity.Plans(footprint);
+  if (footprint > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (device_share_ + foreign_bytes_ + footprint > allowance_) SweepForRoom();
+  Bytes& level = large ? segment_bytes_ : small_bytes_;
   level += footprint;
   const std::optional<CUdeviceptr> address =
       SettleHostShare() ? pool_.Allocate(footprint) : std::nullopt;
@@ -87,38 +78,38 @@ CUresult ManagedEngine::Allocate(Allocation& allocation) {
     SettleHostShare();
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
-  allocation.address = *address;
-  ForEachPiece(allocation, [&](UnitId unit, Range range) {
-    units_.try_emplace(unit, Unit{range, allocation.id, Outlook(now_), Whereabouts::kUnknown});
-    by_address_[range.address] = unit;
-  });
+  region.address = *address;
+  if (large) table_.Add(region, setup_.granularity.SegmentSize(region.size()), now_);
 
   if (host_share_ > 0 && device_share_ > ledger_.left()) {
     FOREFETCH_WARN_ONCE(
         "the driver may come to hold all of the program's GPU data in host memory, which is more "
         "than the host budget; --engine pinned holds only what exceeds the card");
   }
-  const bool learns = !options_.no_replay && options_.managed_policy != ManagedPolicy::kAdvice;
-  if (host_share_ > 0 && learns && !std::exchange(attributing_, true)) {
-    Gate().Set(LaunchGate::kPressure, true);
-    const Unlocked unlocked(mutex_);
-    if (const absl::Status status = tracer::SetAttribution(true); !status.ok()) {
-      AddNote("planned from kernel arguments alone: " + std::string(status.message()));
-    }
-  }
+  Reckon();
+  UpdateAttribution();
   return CUDA_SUCCESS;
 }
 
+Bytes ManagedEngine::Unpromised() const {
+  return Minus(allowance_ + host_share_ + ledger_.left(),
+               segment_bytes_ + small_bytes_ + foreign_bytes_);
+}
+
 Bytes ManagedEngine::RoomOnCard() const {
-  return Minus(allowance_, unit_bytes_ + small_bytes_ + foreign_bytes_);
+  return Minus(allowance_, segment_bytes_ + small_bytes_ + foreign_bytes_);
 }
 
 Bytes ManagedEngine::RoomForCopies() const {
-  return Minus(copies_share_ + host_copies_.left(), unit_bytes_ + small_bytes_);
+  return Minus(copies_share_ + host_copies_.left(), segment_bytes_ + small_bytes_);
 }
 
 void ManagedEngine::ExplainRefusal(Bytes request) const {
   const absl::MutexLock lock(&mutex_);
+  if (ManagedPool::Footprint(request) > Unpromised()) {
+    ExplainOutOfMemory(request);
+    return;
+  }
   if (ManagedPool::Footprint(request) <= std::max(RoomOnCard(), RoomForCopies())) return;
   FOREFETCH_WARN_ONCE(
       "out of memory: beyond the card, the driver may come to hold all of the program's GPU data "
@@ -126,16 +117,16 @@ void ManagedEngine::ExplainRefusal(Bytes request) const {
       FormatBytes(host_copies_.limit()).c_str());
 }
 
-void ManagedEngine::Free(const Allocation& allocation) {
+void ManagedEngine::Free(const Region& region) {
   const absl::MutexLock lock(&mutex_);
   Flush();
-  const Bytes footprint = ManagedPool::Footprint(allocation.size());
-  const bool large = kManagedTraits.granularity.Plans(footprint);
-  ForEachPiece(allocation, [&](UnitId unit, Range range) {
-    Locate(units_.at(unit), Whereabouts::kUnknown);
-    units_.erase(unit);
-    by_address_.erase(range.address);
-  });
+  const Bytes footprint = ManagedPool::Footprint(region.size());
+  const bool large = setup_.granularity.Plans(footprint);
+  // What was discarded leaves the count at once, or it would seem to be in use.
+  const Bytes discarded = table_.BytesAt(Whereabouts::kDiscarded);
+  table_.Remove(region.span());
+  const Bytes uncounted = discarded - table_.BytesAt(Whereabouts::kDiscarded);
+  segment_bytes_ -= uncounted;
   if (large) {
     // No prefetch may reach the range once the pool has it back.
     const std::array tickets = {last_eviction_, last_fetch_};
@@ -144,9 +135,11 @@ void ManagedEngine::Free(const Allocation& allocation) {
       if (ticket.valid()) ticket.get().Synchronize();
     }
   }
-  pool_.Free({allocation.address, footprint});
-  (large ? unit_bytes_ : small_bytes_) -= footprint;
+  pool_.Free({region.address, footprint});
+  (large ? segment_bytes_ : small_bytes_) -= footprint - uncounted;
   SettleHostShare();
+  Relax();
+  UpdateAttribution();
 }
 
 bool ManagedEngine::Encloses(CUdeviceptr address) const {
@@ -167,21 +160,21 @@ void ManagedEngine::CountForeign(std::int64_t bytes) {
 
 Bytes ManagedEngine::Available() const {
   const absl::MutexLock lock(&mutex_);
-  return std::clamp(RoomForCopies(), RoomOnCard(), RoomOnCard() + ledger_.left());
+  return std::clamp(RoomForCopies(), RoomOnCard(), std::max(RoomOnCard(), Unpromised()));
 }
 
 Bytes ManagedEngine::Capacity() const {
-  const absl::MutexLock lock(&mutex_);
-  return CapacityLocked();
-}
-
-Bytes ManagedEngine::CapacityLocked() const {
   return Minus(allowance_, RoundUp(small_bytes_, Granularity::kPage) + foreign_bytes_);
 }
 
-bool ManagedEngine::Oversubscribed() const {
+Readings ManagedEngine::Read() const {
   const absl::MutexLock lock(&mutex_);
-  return attributing_ && host_share_ > 0;
+  return {Capacity(), missed_, pressure_.on(), pressure_.on() && host_share_ > 0};
+}
+
+void ManagedEngine::AnticipatePressure() {
+  const absl::MutexLock lock(&mutex_);
+  pressure_.Anticipate();
 }
 
 void ManagedEngine::SetCapturing(bool capturing) {
@@ -195,41 +188,39 @@ void ManagedEngine::ForgetStream(CUstream stream) {
   lanes_.Close(stream);
 }
 
-void ManagedEngine::MarkProgress() {
+Findings ManagedEngine::Inspect() {
   const absl::MutexLock lock(&mutex_);
-  if (!capturing_) progress_ = lanes_.MarkAll();
+  Findings findings{kManagedTraits.costs};
+  if (options_.read_mostly) findings.costs.dirty_share = 0;
+  findings.faults = [this, marks = capturing_ ? std::vector<Event>() : lanes_.MarkAll()] {
+    return CollectFaults(marks);
+  };
+  return findings;
 }
 
-std::vector<Use> ManagedEngine::CollectFaults() {
+std::vector<Fault> ManagedEngine::CollectFaults(const std::vector<Event>& marks) {
   const ScopedContext context(setup_.context);
   const RelaxedCapture relaxed;
+  const absl::Time deadline = absl::Now() + kLongestWaitForFaults;
+  for (const Event& mark : marks) mark.Await(deadline - absl::Now());
+  const std::vector<tracer::DemandAccess> accesses = CollectAccesses(setup_.device);
+
   const absl::MutexLock lock(&mutex_);
-  const std::vector<Event> marks = std::exchange(progress_, {});
-  std::vector<tracer::DemandAccess> accesses;
-  {
-    const Unlocked unlocked(mutex_);
-    const absl::Time deadline = absl::Now() + kLongestWaitForFaults;
-    for (const Event& mark : marks) mark.Await(deadline - absl::Now());
-    accesses = CollectAccesses(setup_.device);
-  }
-  std::vector<Use> uses;
+  std::vector<Fault> faults;
   for (const tracer::DemandAccess& access : accesses) {
     const std::optional<Tick> tick = clock_.TickOf(access.launch);
-    auto it = by_address_.upper_bound(access.address);
-    if (it != by_address_.begin()) --it;
-    for (; tick && it != by_address_.end() && it->first < access.address + access.length; ++it) {
-      Unit& unit = units_.at(it->second);
-      const Range& range = unit.range;
-      const bool repeat =
-          !uses.empty() && uses.back().tick == *tick && uses.back().unit == it->second;
-      if (range.end() > access.address && !repeat) {
-        uses.push_back({*tick, it->second, range.size, {}, Evidence::kFault});
-        // Otherwise it would take room that the plan counts on, and never be evicted again.
-        if (unit.whereabouts == Whereabouts::kHost) Locate(unit, Whereabouts::kUnknown);
-      }
+    if (!tick) continue;
+    for (Segment* segment : table_.In(Range{access.address, std::max<Bytes>(access.length, 1)})) {
+      const CUdeviceptr address = segment->range.address;
+      if (!faults.empty() && faults.back().tick == *tick && faults.back().address == address)
+        continue;
+      faults.push_back({*tick, address});
+      // Otherwise it would take room that the plan counts on, and never be evicted again.
+      if (segment->whereabouts() == Whereabouts::kHost)
+        table_.Locate(*segment, Whereabouts::kUnknown);
     }
   }
-  return uses;
+  return faults;
 }
 
 }  // namespace forefetch::managed

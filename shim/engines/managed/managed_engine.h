@@ -2,21 +2,19 @@
 // whatever is missing, so a wrong guess here costs a fault and never a result.
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <memory>
 #include <vector>
 
-#include "absl/container/btree_map.h"
-#include "absl/container/node_hash_map.h"
-#include "prefetch/model/outlook.h"
-#include "shim/cuda/lanes.h"
 #include "shim/engines/budget.h"
 #include "shim/engines/managed/fault_feed.h"
 #include "shim/engines/managed/managed_pool.h"
-#include "shim/engines/managed/prefetch_queue.h"
+#include "shim/engines/managed/segment_table.h"
+#include "shim/engines/pressure.h"
 
 namespace forefetch::managed {
+
+#define FOREFETCH_LOCKED ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_)
 
 class ManagedEngine final : public DeviceEngine {
  public:
@@ -27,49 +25,35 @@ class ManagedEngine final : public DeviceEngine {
   ~ManagedEngine() override;
 
   // Allocation and faults: managed_engine.cpp.
-  CUresult Allocate(Allocation& allocation) override;
+  CUresult Allocate(Region& region, bool may_defer) override;
   void ExplainRefusal(Bytes request) const override;
-  void Free(const Allocation& allocation) override;
+  void Free(const Region& region) override;
   bool Encloses(CUdeviceptr address) const override;
   CUresult SetContiguous(Bytes bytes) override;
   Bytes Available() const override;
   // The driver displaces managed pages by itself.
   bool GiveUpRoom(Bytes /*bytes*/) override { return false; }
   void CountForeign(std::int64_t bytes) override;
-  Bytes Capacity() const override;
-  bool Oversubscribed() const override;
-  bool SeesFaults() const override { return true; }
-  void MarkProgress() override;
-  std::vector<Use> CollectFaults() override;
+  Readings Read() const override;
+  Findings Inspect() override;
+  void AnticipatePressure() override;
   void SetCapturing(bool capturing) override;
   void ForgetStream(CUstream stream) override;
   void Stop() override;
 
+  // Dead memory: managed_discard.cpp.
+  void Revive(Span tensor) override;
+  void Abandon(Span segments) override;
+  void Spare(Span tensor) override;
+  CUresult Keep(Span span, Keeper keeper) override;
+  void LetGo(Span span, Keeper keeper) override;
+
   // Replay: managed_replay.cpp.
   CUresult Acquire(const Work& work) override;
   void Release(const Work& work) override;
-  Costs MoveCosts() const override;
-  Bytes MissedBytes() const override { return missed_; }
-  bool KeepsResidentSet() const override { return options_.managed_policy == ManagedPolicy::kPlan; }
-  void Arrange(const Plan& plan) override;
-  void StandDown() override;
-  void Bring(UnitId unit, Tick due) override;
-  void Evict(UnitId unit, Tick due) override;
-  void Commit() override;
+  void Direct(const Directions& directions) override;
 
  private:
-  // As far as we know: the driver does not say, and faults move pages behind our back.
-  enum class Whereabouts : std::uint8_t { kUnknown, kCard, kHost };
-
-  struct Unit {
-    Range range;
-    tracer::AllocationId allocation;
-    Outlook outlook;
-    Whereabouts whereabouts;
-    Mentions mentions;
-    Ticket arrival;    // Of a prefetch that no launch has waited for yet.
-    Ticket departure;  // Of an eviction that no fetch has waited for yet.
-  };
   struct Arrival {
     Tick due;
     Ticket ticket;
@@ -79,62 +63,80 @@ class ManagedEngine final : public DeviceEngine {
     Ticket ticket;
   };
 
-  // These need the lock held.
-  Unit* Find(UnitId unit);
-  bool SettleHostShare();
-  Bytes RoomOnCard() const;
-  Bytes RoomForCopies() const;
-  void Locate(Unit& unit, Whereabouts whereabouts);
-  void QueueBring(Unit& unit, Tick due);
-  void QueueEviction(Unit& unit);
-  void Flush();
-  void FlushEvictions();
-  void FlushBrings();
-  void RefreshResidents();
-  void AwaitRoom(Bytes held);
-  Bytes CapacityLocked() const;
-  std::vector<Range> Coalesce(std::vector<Range> ranges) const;
-  bool replaying() const { return planned_ && !capturing_; }
+  bool SettleHostShare() FOREFETCH_LOCKED;
+  // Discarded memory counts too, since its allocator may hand it out again without asking.
+  Bytes Unpromised() const FOREFETCH_LOCKED;
+  Bytes RoomOnCard() const FOREFETCH_LOCKED;
+  Bytes RoomForCopies() const FOREFETCH_LOCKED;
+  Bytes Capacity() const FOREFETCH_LOCKED;
+  std::vector<Fault> CollectFaults(const std::vector<Event>& marks) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  void Sweep(bool urgent) FOREFETCH_LOCKED;
+  // Waits for the work issued so far, if that lets anything be discarded.
+  void SweepForRoom() FOREFETCH_LOCKED;
+  // After memory in use has grown, and after it may have shrunk.
+  void Reckon() FOREFETCH_LOCKED;
+  void Relax() FOREFETCH_LOCKED;
+  void UpdateAttribution() FOREFETCH_LOCKED;
+
+  void Arrange(const Directions& directions) FOREFETCH_LOCKED;
+  void StandDown() FOREFETCH_LOCKED;
+  // The prefetches that the launch must wait for.
+  std::vector<Ticket> Prepare(const Work& work) FOREFETCH_LOCKED;
+  void QueueBring(Segment& segment, Tick due) FOREFETCH_LOCKED;
+  void QueueEviction(Segment& segment) FOREFETCH_LOCKED;
+  void Flush() FOREFETCH_LOCKED;
+  void FlushEvictions() FOREFETCH_LOCKED;
+  void FlushBrings() FOREFETCH_LOCKED;
+  void RefreshResidents() FOREFETCH_LOCKED;
+  void AwaitRoom(Bytes held) FOREFETCH_LOCKED;
+  std::vector<Range> Coalesce(std::vector<Range> ranges) const FOREFETCH_LOCKED;
+  bool replaying() const FOREFETCH_LOCKED { return planned_ && !capturing_; }
+  bool keeps_resident_set() const { return options_.managed_policy == ManagedPolicy::kPlan; }
 
   const EngineSetup setup_;
   const Options& options_;
   const Bytes allowance_;
   HostLedger& ledger_;
   Quota& host_copies_;
-  std::atomic<Bytes> missed_ = 0;
-
-  mutable absl::Mutex mutex_;  // Guards everything below.
-  ManagedPool pool_;
-  absl::node_hash_map<UnitId, Unit> units_;
-  absl::btree_map<CUdeviceptr, UnitId> by_address_;
-  Bytes unit_bytes_ = 0;
-  Bytes small_bytes_ = 0;
-  Bytes foreign_bytes_ = 0;
-  Bytes card_bytes_ = 0;  // Of the units at kCard.
-  Bytes device_share_ = 0;
-  Bytes host_share_ = 0;
-  Bytes copies_share_ = 0;
-
-  Tick now_ = 0;
-  LaunchClock clock_;
-  Lanes lanes_;
-  std::shared_ptr<Lane> latest_lane_;
-  std::vector<Event> progress_;
-  bool attributing_ = false;
-  bool capturing_ = false;
-  bool planned_ = false;
-  bool stopped_ = false;
-
-  std::vector<Unit*> leaving_;  // Hinted, and not yet committed.
-  std::vector<Unit*> arriving_;
+  // Made under the lock, before `stopped_` is set.
   std::unique_ptr<PrefetchQueue> outbound_;
   std::unique_ptr<PrefetchQueue> inbound_;
-  Ticket last_eviction_;
-  Ticket last_fetch_;
-  std::deque<Arrival> arrivals_;
-  std::deque<Departure> departures_;  // That no fetch has waited for, so their room is still taken.
-  Bytes departing_bytes_ = 0;
-  std::vector<Ticket> fetch_after_;  // The evictions that the next fetch must follow.
+
+  mutable absl::Mutex mutex_;
+  ManagedPool pool_ ABSL_GUARDED_BY(mutex_);
+  SegmentTable table_ ABSL_GUARDED_BY(mutex_);
+  Pressure pressure_ ABSL_GUARDED_BY(mutex_);
+  Bytes segment_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Bytes small_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Bytes foreign_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Bytes device_share_ ABSL_GUARDED_BY(mutex_) = 0;
+  Bytes host_share_ ABSL_GUARDED_BY(mutex_) = 0;
+  Bytes copies_share_ ABSL_GUARDED_BY(mutex_) = 0;
+  Bytes missed_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  Tick now_ ABSL_GUARDED_BY(mutex_) = 0;
+  LaunchClock clock_ ABSL_GUARDED_BY(mutex_);
+  Lanes lanes_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Lane> latest_lane_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Stream> discard_stream_ ABSL_GUARDED_BY(mutex_);
+  bool may_discard_ ABSL_GUARDED_BY(mutex_) = true;
+  bool has_tensors_ ABSL_GUARDED_BY(mutex_) = false;
+  bool attributing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool capturing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool planned_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+
+  std::vector<Segment*> leaving_ ABSL_GUARDED_BY(mutex_);  // Hinted, and not yet flushed.
+  std::vector<Segment*> arriving_ ABSL_GUARDED_BY(mutex_);
+  Ticket last_eviction_ ABSL_GUARDED_BY(mutex_);
+  Ticket last_fetch_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Departure> departures_ ABSL_GUARDED_BY(mutex_);  // Their room is still taken.
+  Bytes departing_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Ticket> fetch_after_ ABSL_GUARDED_BY(mutex_);  // Evictions for the next fetch.
 };
+
+#undef FOREFETCH_LOCKED
 
 }  // namespace forefetch::managed

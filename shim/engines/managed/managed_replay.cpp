@@ -1,11 +1,9 @@
 // How the managed engine turns hints into prefetches, ordered against kernels by events alone.
 #include <algorithm>
 
-#include "absl/container/flat_hash_set.h"
-#include "prefetch/model/engine_traits.h"
-#include "shim/cuda/launch_gate.h"
+#include "base/counters.h"
 #include "shim/engines/managed/managed_engine.h"
-#include "shim/engines/moves.h"
+#include "shim/engines/traffic.h"
 
 namespace forefetch::managed {
 namespace {
@@ -34,98 +32,86 @@ void ForEachBatch(const std::vector<Range>& ranges, auto emit) {
 
 }  // namespace
 
-Costs ManagedEngine::MoveCosts() const {
-  Costs costs = kManagedTraits.costs;
-  if (options_.read_mostly) costs.dirty_share = 0;
-  return costs;
-}
-
-void ManagedEngine::Locate(Unit& unit, Whereabouts whereabouts) {
-  if (unit.whereabouts == Whereabouts::kCard) card_bytes_ -= unit.range.size;
-  unit.whereabouts = whereabouts;
-  if (unit.whereabouts == Whereabouts::kCard) card_bytes_ += unit.range.size;
-}
-
-void ManagedEngine::Arrange(const Plan& plan) {
+void ManagedEngine::Direct(const Directions& directions) {
   const absl::MutexLock lock(&mutex_);
-  if (stopped_) return;
+  if (stopped_ || !pressure_.on()) return;
+  if (directions.stand_down) StandDown();
+  if (directions.new_plan) table_.ForEach([](Segment& segment) { segment.planned = false; });
+  for (const Directions::Placed& placed : directions.placed) {
+    for (Segment* segment : table_.In(placed.span)) segment->planned = true;
+  }
+  if (directions.new_plan) Arrange(directions);
+  if (!replaying()) return;
+  for (const auto& [kind, span, due] : directions.hints) {
+    for (Segment* segment : table_.In(span)) {
+      segment->outlook.Expect(due);
+      if (kind == Move::Kind::kBring) {
+        QueueBring(*segment, due);
+      } else {
+        QueueEviction(*segment);
+      }
+    }
+  }
+  Flush();
+}
+
+void ManagedEngine::Arrange(const Directions& directions) {
   if (!inbound_) {
     outbound_ = std::make_unique<PrefetchQueue>(
         setup_.context, CUmemLocation{CU_MEM_LOCATION_TYPE_HOST, 0}, "ff-evict");
     inbound_ = std::make_unique<PrefetchQueue>(
         setup_.context, CUmemLocation{CU_MEM_LOCATION_TYPE_DEVICE, setup_.device}, "ff-fetch");
   }
-  Flush();
-  // Without a plan, or through pointers that no launch shows, faults move units unseen.
-  const bool tracked = std::exchange(planned_, true) &&
-                       std::ranges::count(plan.cycle.uses, Evidence::kFault, &Use::evidence) == 0;
-  absl::flat_hash_set<UnitId> in_plan;
-  for (const Plan::Unit& unit : plan.units) in_plan.insert(unit.id);
-  for (const auto& [address, id] : by_address_) {
-    Unit& unit = units_.at(id);
-    if (!tracked) Locate(unit, Whereabouts::kUnknown);
-    if (!in_plan.contains(id) && !capturing_) QueueEviction(unit);
-  }
+  // Without a plan, or through pointers that no launch shows, faults move segments unseen.
+  const bool tracked = std::exchange(planned_, true) && !directions.unseen_uses;
+  table_.ForEach([&](Segment& segment) {
+    mutex_.AssertHeld();
+    if (segment.whereabouts() == Whereabouts::kDiscarded) return;
+    if (!tracked) table_.Locate(segment, Whereabouts::kUnknown);
+    if (!segment.planned && !capturing_) QueueEviction(segment);
+  });
 }
 
 void ManagedEngine::StandDown() {
-  const absl::MutexLock lock(&mutex_);
-  Flush();
   planned_ = false;
   arrivals_.clear();
+  table_.ForEach([](Segment& segment) { segment.planned = false; });
+  table_.horizon().Watch();
 }
 
-void ManagedEngine::Bring(UnitId unit, Tick due) {
-  const absl::MutexLock lock(&mutex_);
-  if (Unit* found = replaying() ? Find(unit) : nullptr) QueueBring(*found, due);
-}
-
-void ManagedEngine::Evict(UnitId unit, Tick due) {
-  const absl::MutexLock lock(&mutex_);
-  Unit* found = replaying() ? Find(unit) : nullptr;
-  if (found == nullptr) return;
-  found->outlook.Expect(due);
-  QueueEviction(*found);
-}
-
-void ManagedEngine::Commit() {
-  const absl::MutexLock lock(&mutex_);
-  Flush();
-}
-
-void ManagedEngine::QueueEviction(Unit& unit) {
-  if (unit.whereabouts == Whereabouts::kHost) return;
-  if (unit.whereabouts == Whereabouts::kCard) {
-    // Evictions go out first, which would undo the order of these two hints.
-    if (std::erase(arriving_, &unit) == 0 && KeepsResidentSet() && !options_.read_mostly) {
-      ProcessCounters().bytes_to_host += unit.range.size;
-    }
+void ManagedEngine::QueueEviction(Segment& segment) {
+  const Whereabouts whereabouts = segment.whereabouts();
+  if (whereabouts == Whereabouts::kHost || whereabouts == Whereabouts::kDiscarded) return;
+  // Evictions go out first, which would undo the order of these two hints.
+  if (whereabouts == Whereabouts::kCard && std::erase(arriving_, &segment) == 0 &&
+      keeps_resident_set() && !options_.read_mostly) {
+    ProcessCounters().bytes_to_host += segment.range.size;
   }
-  Locate(unit, Whereabouts::kHost);
-  leaving_.push_back(&unit);
+  table_.Locate(segment, Whereabouts::kHost);
+  leaving_.push_back(&segment);
 }
 
-void ManagedEngine::QueueBring(Unit& unit, Tick due) {
-  unit.outlook.Expect(due);
-  if (unit.whereabouts == Whereabouts::kCard) return;
+void ManagedEngine::QueueBring(Segment& segment, Tick due) {
+  segment.outlook.Expect(due);
+  if (segment.whereabouts() == Whereabouts::kCard) return;
   // Left to itself, the driver would make room by evicting its oldest pages: the resident set.
-  while (card_bytes_ + unit.range.size > CapacityLocked()) {
-    Unit* victim = nullptr;
-    for (const auto& [address, id] : by_address_) {
-      Unit& other = units_.at(id);
-      if (other.whereabouts == Whereabouts::kCard && other.outlook.last_use() < now_ &&
-          (victim == nullptr || other.outlook.Distance(now_) > victim->outlook.Distance(now_))) {
+  while (table_.BytesAt(Whereabouts::kCard) + segment.range.size > Capacity()) {
+    Segment* victim = nullptr;
+    table_.ForEach([&, now = now_](Segment& other) {
+      if (other.whereabouts() == Whereabouts::kCard && other.outlook.last_use() < now &&
+          (victim == nullptr || other.outlook.Distance(now) > victim->outlook.Distance(now))) {
         victim = &other;
       }
-    }
+    });
     if (victim == nullptr) break;
     QueueEviction(*victim);
     missed_ += Granularity::kPage;
   }
-  if (unit.whereabouts == Whereabouts::kHost) ProcessCounters().bytes_to_gpu += unit.range.size;
+  if (segment.whereabouts() == Whereabouts::kHost)
+    ProcessCounters().bytes_to_gpu += segment.range.size;
   ++ProcessCounters().prefetches;
-  Locate(unit, Whereabouts::kCard);
-  arriving_.push_back(&unit);
+  table_.Locate(segment, Whereabouts::kCard);
+  arriving_.push_back(&segment);
 }
 
 std::vector<Range> ManagedEngine::Coalesce(std::vector<Range> ranges) const {
@@ -149,47 +135,51 @@ void ManagedEngine::Flush() {
 }
 
 void ManagedEngine::FlushEvictions() {
-  const std::vector<Unit*> units = std::exchange(leaving_, {});
+  const std::vector<Segment*> segments = std::exchange(leaving_, {});
   std::vector<Range> ranges;
   PrefetchQueue::Job first;
-  for (Unit* unit : units) {
-    ranges.push_back(unit->range);
-    std::ranges::move(unit->mentions.Mark(), std::back_inserter(first.after_work));
-    unit->mentions.Clear();
-    // A unit that leaves unused must not overtake its own arrival.
-    if (unit->arrival.valid()) first.after_jobs.push_back(std::exchange(unit->arrival, {}));
+  for (Segment* segment : segments) {
+    ranges.push_back(segment->range);
+    std::ranges::move(segment->mentions.Mark(), std::back_inserter(first.after_work));
+    segment->mentions.Clear();
+    // A segment that leaves unused must not overtake its own arrival.
+    if (segment->arrival.valid()) first.after_jobs.push_back(std::exchange(segment->arrival, {}));
   }
-  // The launch that a plan evicts after may have reached the unit through a stored pointer.
+  // The launch that a plan evicts after may have reached the segment through a stored pointer.
   if (latest_lane_) first.after_work.push_back(latest_lane_->Mark());
   // A prefetch to the host leaves a duplicated page on the card, so those are left to the driver.
-  const bool by_driver = !KeepsResidentSet() || options_.read_mostly;
+  const bool by_driver = !keeps_resident_set() || options_.read_mostly;
   ForEachBatch(Coalesce(std::move(ranges)), [&](std::vector<Range> batch, Bytes bytes) {
+    mutex_.AssertHeld();
     PrefetchQueue::Job job = std::exchange(first, {});
     if (!by_driver) job.ranges = std::move(batch);
     last_eviction_ = outbound_->Push(std::move(job));
     departures_.push_back({bytes, last_eviction_});
     departing_bytes_ += bytes;
   });
-  for (Unit* unit : units) unit->departure = last_eviction_;
-  if (departures_.size() > kMostDepartures) AwaitRoom(CapacityLocked());
-  if (options_.read_mostly && KeepsResidentSet()) RefreshResidents();
+  for (Segment* segment : segments) segment->latest_move = segment->departure = last_eviction_;
+  if (departures_.size() > kMostDepartures) AwaitRoom(Capacity());
+  if (options_.read_mostly && keeps_resident_set()) RefreshResidents();
 }
 
 // The driver drops its oldest pages, so everything that should stay is made young again.
 void ManagedEngine::RefreshResidents() {
   std::vector<Range> ranges;
-  for (auto& [id, unit] : units_) {
-    if (unit.whereabouts == Whereabouts::kCard && std::ranges::count(arriving_, &unit) == 0) {
-      ranges.push_back(unit.range);
+  SegmentTable::Segments residents;
+  table_.ForEach([&, &arriving = arriving_](Segment& segment) {
+    if (segment.whereabouts() == Whereabouts::kCard && std::ranges::count(arriving, &segment) == 0) {
+      ranges.push_back(segment.range);
+      residents.push_back(&segment);
     }
-  }
+  });
   last_fetch_ = inbound_->Push({.ranges = Coalesce(std::move(ranges))});
+  for (Segment* segment : residents) segment->latest_move = last_fetch_;
 }
 
 // Holds later fetches back until enough evictions have ended for `held` bytes to fit.
 void ManagedEngine::AwaitRoom(Bytes held) {
   Ticket ticket;
-  for (; !departures_.empty() && held + departing_bytes_ > CapacityLocked();
+  for (; !departures_.empty() && held + departing_bytes_ > Capacity();
        departures_.pop_front()) {
     departing_bytes_ -= departures_.front().bytes;
     ticket = departures_.front().ticket;
@@ -198,32 +188,66 @@ void ManagedEngine::AwaitRoom(Bytes held) {
 }
 
 void ManagedEngine::FlushBrings() {
-  const std::vector<Unit*> units = std::exchange(arriving_, {});
-  Bytes held = card_bytes_;
-  for (const Unit* unit : units) held -= unit->range.size;
-  for (auto first = units.begin(); first != units.end();) {
-    // Units due at different launches share a prefetch if they adjoin. The first waits for all.
+  const std::vector<Segment*> segments = std::exchange(arriving_, {});
+  Bytes held = table_.BytesAt(Whereabouts::kCard);
+  for (const Segment* segment : segments) held -= segment->range.size;
+  for (auto first = segments.begin(); first != segments.end();) {
+    // Segments due at different launches share a prefetch if they adjoin. The first waits for all.
     const Tick due = (*first)->outlook.due();
     std::vector<Range> ranges;
     Bytes bytes = 0;
     auto last = first;
-    for (; last != units.end(); ++last) {
-      Unit& unit = **last;
-      const bool adjoins = !ranges.empty() && ranges.back().end() == unit.range.address;
-      if (unit.outlook.due() != due && (!adjoins || bytes + unit.range.size > kPrefetchBytes))
+    for (; last != segments.end(); ++last) {
+      Segment& segment = **last;
+      const bool adjoins = !ranges.empty() && ranges.back().end() == segment.range.address;
+      if (segment.outlook.due() != due && (!adjoins || bytes + segment.range.size > kPrefetchBytes))
         break;
-      ranges.push_back(unit.range);
-      bytes += unit.range.size;
-      if (unit.departure.valid()) fetch_after_.push_back(std::exchange(unit.departure, {}));
+      ranges.push_back(segment.range);
+      bytes += segment.range.size;
+      if (segment.departure.valid()) fetch_after_.push_back(std::exchange(segment.departure, {}));
     }
     ForEachBatch(Coalesce(std::move(ranges)), [&](std::vector<Range> batch, Bytes size) {
+      mutex_.AssertHeld();
       AwaitRoom(held += size);
       last_fetch_ = inbound_->Push({std::move(batch), {}, std::exchange(fetch_after_, {})});
     });
-    for (; first != last; ++first) (*first)->arrival = last_fetch_;
+    for (; first != last; ++first) (*first)->latest_move = (*first)->arrival = last_fetch_;
     arrivals_.insert(std::ranges::upper_bound(arrivals_, due, {}, &Arrival::due),
                      {due, last_fetch_});
   }
+}
+
+std::vector<Ticket> ManagedEngine::Prepare(const Work& work) {
+  const auto for_each_named = [&](auto visit) {
+    mutex_.AssertHeld();
+    for (const Access& access : work.accesses) {
+      for (Segment* segment : table_.In(access.span)) visit(*segment, access.next_use);
+    }
+  };
+  const Tick now = now_;
+  for_each_named([&](Segment& segment, Tick next_use) { segment.outlook.Used(now, next_use); });
+  std::vector<Ticket> tickets;
+  if (!replaying()) return tickets;
+  for_each_named([&](Segment& segment, Tick /*next_use*/) {
+    mutex_.AssertHeld();
+    if (segment.whereabouts() == Whereabouts::kCard) return;
+    // A segment that has never been located is new, and so was beyond the reach of any hint.
+    if (segment.whereabouts() == Whereabouts::kHost) {
+      missed_ += segment.range.size;
+      ReportMiss(work, segment.place, segment.range.size, tracer::Now());
+    }
+    QueueBring(segment, now);
+  });
+  Flush();
+  for_each_named([&](Segment& segment, Tick next_use) {
+    if (next_use != kNever) segment.outlook.Expect(next_use);
+    if (segment.arrival.valid()) tickets.push_back(std::exchange(segment.arrival, {}));
+  });
+  // What is due but not named is reached through stored pointers.
+  for (; !arrivals_.empty() && arrivals_.front().due <= now; arrivals_.pop_front()) {
+    tickets.push_back(arrivals_.front().ticket);
+  }
+  return tickets;
 }
 
 CUresult ManagedEngine::Acquire(const Work& work) {
@@ -232,31 +256,12 @@ CUresult ManagedEngine::Acquire(const Work& work) {
     const absl::MutexLock lock(&mutex_);
     now_ = std::max(now_, work.tick);
     clock_.Note(work.index, work.tick);
-    for (const Need& need : work.needs) {
-      if (Unit* unit = Find(need.unit)) unit->outlook.Used(now_, need.next_use);
-    }
-    if (!replaying()) return CUDA_SUCCESS;
-    for (const Need& need : work.needs) {
-      Unit* unit = Find(need.unit);
-      if (unit == nullptr || unit->whereabouts == Whereabouts::kCard) continue;
-      // A unit that has never been located is new, and so was beyond the reach of any hint.
-      if (unit->whereabouts == Whereabouts::kHost) {
-        missed_ += unit->range.size;
-        ReportMiss(work, unit->allocation, unit->range.size, tracer::Now());
-      }
-      QueueBring(*unit, now_);
-    }
-    Flush();
-    for (const Need& need : work.needs) {
-      Unit* unit = Find(need.unit);
-      if (unit == nullptr) continue;
-      if (need.next_use != kNever) unit->outlook.Expect(need.next_use);
-      if (unit->arrival.valid()) tickets.push_back(std::exchange(unit->arrival, {}));
-    }
-    // What is due but not named is reached through stored pointers.
-    for (; !arrivals_.empty() && arrivals_.front().due <= now_; arrivals_.pop_front()) {
-      tickets.push_back(arrivals_.front().ticket);
-    }
+    table_.BeginLaunch(work);
+    if (has_tensors_) Reckon();
+    Relax();
+    // Without tensors only allocations change the pressure, and this may be a callback of CUPTI's.
+    if (has_tensors_) UpdateAttribution();
+    tickets = Prepare(work);
   }
   for (const Ticket& ticket : tickets) {
     if (ticket.wait_for(kLongestWaitForPrefetch) != std::future_status::ready) break;
@@ -267,11 +272,14 @@ CUresult ManagedEngine::Acquire(const Work& work) {
 
 void ManagedEngine::Release(const Work& work) {
   const absl::MutexLock lock(&mutex_);
+  table_.EndLaunch(work);
   latest_lane_ = lanes_.Of(work.stream);
   latest_lane_->NoteLaunch();
-  for (const Need& need : work.needs) {
-    if (Unit* unit = Find(need.unit)) unit->mentions.Add(latest_lane_);
+  for (const Access& access : work.accesses) {
+    for (Segment* segment : table_.In(access.span)) segment->mentions.Add(latest_lane_);
   }
+  if (has_tensors_ && pressure_.on() && table_.horizon().Advance(now_, setup_.fence, mutex_))
+    Sweep(false);
 }
 
 }  // namespace forefetch::managed

@@ -35,7 +35,7 @@ void PrefetchQueue::Stop() {
 void PrefetchQueue::Run() {
   const ScopedContext context(context_);
   const RelaxedCapture relaxed;
-  const auto woken = [this] { return stopped_ || !jobs_.empty(); };
+  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopped_ || !jobs_.empty(); };
   while (true) {
     mutex_.LockWhen(absl::Condition(&woken));
     if (stopped_) {
@@ -45,7 +45,13 @@ void PrefetchQueue::Run() {
     auto [job, promise] = std::move(jobs_.front());
     jobs_.pop_front();
     mutex_.Unlock();
-    promise.set_value(Issue(job));
+    Event issued;
+    try {
+      issued = Issue(job);
+    } catch (const std::exception& error) {
+      FOREFETCH_WARN_ONCE("a prefetch failed (%s); continuing with demand paging", error.what());
+    }
+    promise.set_value(issued);
   }
 }
 

@@ -11,7 +11,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "shim/cuda/cuda_handles.h"
-#include "shim/memory/arena.h"
+#include "shim/memory/range.h"
 
 namespace forefetch::managed {
 

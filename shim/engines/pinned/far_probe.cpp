@@ -12,8 +12,10 @@ constexpr int kFarLaunchesMeasured = 3;
 constexpr int kFirstSamples = 3;
 // Shapes change while kernel and size stay the same. Prime, so as to visit every launch of a loop.
 constexpr unsigned kRemeasureEvery = 31;
-// Below this, launch overhead is longer than reading the whole block.
+// Below this, launch overhead is longer than reading the whole extent.
 constexpr Bytes kSmallestGuessed = MiB(128);
+// With less than this far, and less than a quarter, a time says little about the whole extent.
+constexpr Bytes kSmallestTelling = MiB(32);
 
 }  // namespace
 
@@ -34,7 +36,7 @@ std::optional<Event> FarProbe::Awaited(KernelKey kernel, Bytes size) const {
   if (Time(kernel, size)) return std::nullopt;
   const auto it = std::ranges::find_if(closed_, [&](const Measurement& measurement) {
     return measurement.far && measurement.kernel == kernel &&
-           std::ranges::count(measurement.sizes, size) > 0;
+           std::ranges::count(measurement.reads, size, &Read::size) > 0;
   });
   return it == closed_.end() ? std::nullopt : std::optional(it->end);
 }
@@ -49,7 +51,7 @@ FarTimes FarProbe::Estimates(double link_bytes_per_ns) const {
 
 void FarProbe::Collect(const Work& work) {
   if (open_ && open_->launches > 0 &&
-      (!open_->far || !work.needs.empty() || open_->launches >= kFarLaunchesMeasured)) {
+      (!open_->far || !work.accesses.empty() || open_->launches >= kFarLaunchesMeasured)) {
     closed_.push_back(std::move(*open_));
     open_.reset();
   }
@@ -58,29 +60,31 @@ void FarProbe::Collect(const Work& work) {
     const Measurement& measurement = closed_.front();
     const std::optional<double> ns = measurement.end.NsSince(measurement.start);
     if (!ns) continue;
-    for (const Bytes size : measurement.sizes) {
+    for (const auto& [size, far] : measurement.reads) {
+      const double whole_ns = far > 0 ? *ns * static_cast<double>(size) / static_cast<double>(far) : *ns;
       Timing& timing = (measurement.far ? far_ : resident_)[{measurement.kernel, size}];
       const bool early = timing.samples > 0 && (timing.samples < kFirstSamples || !measurement.far);
-      timing = {early ? std::min(timing.ns, *ns) : *ns, timing.samples + 1};
+      timing = {early ? std::min(timing.ns, whole_ns) : whole_ns, timing.samples + 1};
     }
   }
 }
 
-void FarProbe::Before(const Work& work, std::span<const Bytes> far_sizes,
-                      std::span<const Bytes> resident_sizes) {
+void FarProbe::Before(const Work& work, std::span<const Read> reads) {
   if (open_ || work.kernel == KernelKey::kTransfer) return;
-  const bool far = !far_sizes.empty();
+  const bool far = std::ranges::any_of(reads, [](const Read& read) { return read.far > 0; });
   const bool remeasure = far && ++far_launches_ % kRemeasureEvery == 0;
   const Timings& timings = far ? far_ : resident_;
-  std::vector<Bytes> sizes;
-  for (const Bytes size : far ? far_sizes : resident_sizes) {
-    if (!far && (size < kSmallestGuessed || memory_bytes_per_ns_ == 0)) continue;
-    const auto it = timings.find({work.kernel, size});
+  std::vector<Read> measured;
+  for (const Read& read : reads) {
+    const bool telling = far ? read.far >= std::min(read.size / 4, kSmallestTelling)
+                             : read.size >= kSmallestGuessed && memory_bytes_per_ns_ > 0;
+    if (!telling) continue;
+    const auto it = timings.find({work.kernel, read.size});
     if (remeasure || it == timings.end() || it->second.samples < kFirstSamples)
-      sizes.push_back(size);
+      measured.push_back(read);
   }
-  if (sizes.empty()) return;
-  open_ = {far, work.kernel, std::move(sizes), work.stream,
+  if (measured.empty()) return;
+  open_ = {far, work.kernel, std::move(measured), work.stream,
            Event::Record(work.stream, Event::Timing::kOn)};
 }
 

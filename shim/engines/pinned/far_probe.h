@@ -14,21 +14,26 @@ namespace forefetch::pinned {
 // Guarded by the engine's lock. Never call it during a capture.
 class FarProbe {
  public:
+  // An extent that a launch names.
+  struct Read {
+    Bytes size;
+    Bytes far;  // Of that size.
+  };
+
   explicit FarProbe(CUdevice device);
 
-  // As measured on a far block.
+  // For an extent that is all far, by measurement.
   std::optional<double> Time(KernelKey kernel, Bytes size) const;
   // The end of a measurement that will give `Time` its first answer.
   std::optional<Event> Awaited(KernelKey kernel, Bytes size) const;
-  // The measured times, and for other large blocks a guess: a kernel cannot have read more of a
-  // resident block than device memory delivers in the time that it took.
+  // The measured times, and for other large extents a guess: a kernel cannot have read more of a
+  // resident extent than device memory delivers in the time that it took.
   FarTimes Estimates(double link_bytes_per_ns) const;
 
   // Before a launch is prepared: takes in finished measurements.
   void Collect(const Work& work);
-  // Bracket the launch, with the sizes of the blocks that it names.
-  void Before(const Work& work, std::span<const Bytes> far_sizes,
-              std::span<const Bytes> resident_sizes);
+  // Bracket the launch, with the extents that it surely names.
+  void Before(const Work& work, std::span<const Read> reads);
   void After(const Work& work);
 
  private:
@@ -41,7 +46,7 @@ class FarProbe {
   struct Measurement {
     bool far;
     KernelKey kernel;
-    std::vector<Bytes> sizes;
+    std::vector<Read> reads;
     CUstream stream;
     Event start;
     Event end;

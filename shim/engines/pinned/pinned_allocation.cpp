@@ -1,7 +1,7 @@
-// The pinned engine's allocations, and the device memory that they may use.
+// The pinned engine's regions, and the device memory that they may use.
+#include <algorithm>
+
 #include "base/counters.h"
-#include "base/streaming_advice.h"
-#include "shim/cuda/launch_gate.h"
 #include "shim/cuda/unlocked.h"
 #include "shim/engines/pinned/pinned_engine.h"
 
@@ -9,214 +9,273 @@ namespace forefetch::pinned {
 namespace {
 
 constexpr Bytes kOwnBytes = MiB(4);  // The checksum kernel's module and sums.
-constexpr Bytes kIdleBytes = MiB(256);
-// Streaming needs room for a block in use, the next one, and whatever the kernels write.
-constexpr Bytes kBlocksToStream = 3;
+constexpr Bytes kMostReserved = MiB(256);
 
 }  // namespace
 
+void PinnedEngine::Press() {
+  if (!fixed_placement_) pressure_.Raise();
+}
+
 void PinnedEngine::UpdateLimit() {
-  ChunkStore& store = shared_.device_store;
   const Bytes others = plain_bytes_ + foreign_bytes_;
-  const Bytes allowance = DeviceAllowance(shared_.setup, store.held() + others);
-  store.set_limit(Minus(allowance, others + kOwnBytes));
+  const Bytes allowance = DeviceAllowance(setup_, tiers_.card.held() + others);
+  tiers_.card.set_limit(Minus(allowance, others + kOwnBytes));
+}
+
+// Dead segments count too, since their allocator may hand them out again without asking.
+Bytes PinnedEngine::Unpromised() const {
+  return Minus(tiers_.card.limit() + tiers_.host.held() + ledger_.left(), table_.totals().all);
+}
+
+Bytes PinnedEngine::Available() const {
+  const absl::MutexLock lock(&table_.mutex);
+  return Unpromised();
+}
+
+void PinnedEngine::ExplainRefusal(Bytes request) const {
+  if (RoundUp(request, kGranule) > Available()) ExplainOutOfMemory(request);
 }
 
 bool PinnedEngine::MakeRoom(Bytes wanted) {
-  const ChunkStore& store = shared_.device_store;
-  if (store.used() + wanted <= store.limit()) return true;
-  Gate().Set(LaunchGate::kPressure, !fixed_placement_);
-  if (!MayMove() || wanted > store.limit()) return false;
+  const ChunkStore& card = tiers_.card;
+  if (card.used() + wanted <= card.limit()) return true;
+  const bool any_dead = table_.Any(
+      [](const Segment& segment) { return segment.state == State::kResident && segment.dead(); });
+  const bool may_displace = MayMove() && wanted <= card.limit();
+  if (!any_dead && !may_displace) {
+    Press();
+    return false;
+  }
   const Placer::Drain drain(placer_);
   // The plan counts on what is displaced.
-  if (shared_.streaming) missed_ += kGranule;
-  // Large blocks go first: that takes the fewest moves, and large tables are often read sparsely.
-  return placer_.MakeRoom(drain, wanted, [](const Block&) { return true; }, true);
+  if (table_.streaming()) streamer_.NoteMissed(kGranule);
+  if (drain) Sweep(true);
+  const auto dead = [&](const Segment& segment) {
+    table_.mutex.AssertHeld();
+    return table_.MayDiscard(segment);
+  };
+  if (placer_.MakeRoom(drain, wanted, dead, false)) return true;
+  Press();
+  // Large extents go first: that takes the fewest moves, and large tables are often read sparsely.
+  return may_displace && placer_.MakeRoom(drain, wanted, [](const Segment&) { return true; }, true);
 }
 
-CUresult PinnedEngine::Allocate(Allocation& allocation) {
-  const absl::MutexLock lock(&shared_.mutex);
+CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
+  const absl::MutexLock lock(&table_.mutex);
   UpdateLimit();
-  if (allocation.size() >
-      shared_.device_store.limit() + shared_.host_store.held() + ledger_.left()) {
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
+  if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
   // The room made here is not for the fetcher.
-  ++shared_.holds;
-  const bool plain =
-      !kPinnedTraits.granularity.Plans(allocation.size()) && AllocatePlain(allocation);
-  const CUresult result = plain ? CUDA_SUCCESS : AllocateBlock(allocation);
-  shared_.ReleaseHold();
-  return result;
+  const SegmentTable::Hold hold(table_);
+  if (!setup_.granularity.Plans(region.size()) && AllocatePlain(region)) return CUDA_SUCCESS;
+  return AllocateSegments(region, may_defer && !fixed_placement_);
 }
 
-bool PinnedEngine::AllocatePlain(Allocation& allocation) {
-  const Bytes size = RoundUp(allocation.size(), 512);
+bool PinnedEngine::AllocatePlain(Region& region) {
+  const Bytes size = RoundUp(region.size(), 512);
   if (!MakeRoom(size)) return false;
-  ChunkStore& store = shared_.device_store;
-  store.set_limit(Minus(store.limit(), size));
-  store.Trim(store.limit());
-  if (Cuda().MemAlloc(&allocation.address, allocation.size()) != CUDA_SUCCESS) return false;
-  plain_[allocation.address] = size;
+  ChunkStore& card = tiers_.card;
+  card.set_limit(Minus(card.limit(), size));
+  card.Trim(card.limit());
+  if (Cuda().MemAlloc(&region.address, region.size()) != CUDA_SUCCESS) return false;
+  plain_[region.address] = size;
   plain_bytes_ += size;
   AddWithPeak(ProcessCounters().device_bytes, ProcessCounters().peak_device_bytes, size);
   return true;
 }
 
 CUresult PinnedEngine::SetContiguous(Bytes bytes) {
-  const absl::MutexLock lock(&shared_.mutex);
+  const absl::MutexLock lock(&table_.mutex);
   contiguous_ = bytes > 0 ? Window::Reserve(RoundUp(bytes, kGranule)) : nullptr;
-  contiguous_left_ = contiguous_ ? RoundUp(bytes, kGranule) : 0;
-  contiguous_next_ = contiguous_ ? contiguous_->address() : 0;
+  contiguous_left_ = contiguous_ ? Range{contiguous_->address(), RoundUp(bytes, kGranule)} : Range();
   return contiguous_ || bytes == 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-std::unique_ptr<Block> PinnedEngine::Address(const Allocation& allocation) {
-  const Bytes size = RoundUp(allocation.size(), kGranule);
-  if (size <= contiguous_left_) {
-    contiguous_left_ -= size;
-    contiguous_next_ += size;
-    return std::make_unique<Block>(allocation.id, contiguous_, contiguous_next_ - size, size,
-                                   shared_.now);
+std::shared_ptr<Window> PinnedEngine::Address(Region& region) {
+  const Bytes size = RoundUp(region.size(), kGranule);
+  if (size <= contiguous_left_.size) {
+    region.address = contiguous_left_.address;
+    contiguous_left_ = {region.address + size, contiguous_left_.size - size};
+    return contiguous_;
   }
-  const std::shared_ptr<Window> window = Window::Reserve(size);
-  if (!window) return nullptr;
-  return std::make_unique<Block>(allocation.id, window, window->address(), size, shared_.now);
+  std::shared_ptr<Window> window = Window::Reserve(size);
+  if (window) region.address = window->address();
+  return window;
 }
 
-CUresult PinnedEngine::AllocateBlock(Allocation& allocation) {
-  const ChunkStore& store = shared_.device_store;
-  std::unique_ptr<Block> block = Address(allocation);
-  if (!block) return CUDA_ERROR_OUT_OF_MEMORY;
-  const Bytes size = block->size;
-  block->oversized = size > store.limit() / kBlocksToStream;
-  // A small allocation is a block only because the card is full. Launches do not report it.
-  const bool small = !kPinnedTraits.granularity.Plans(allocation.size());
-  if (small || block->oversized) shared_.KeepMapped(*block);
+CUresult PinnedEngine::AllocateSegments(Region& region, bool may_defer) {
+  const ChunkStore& card = tiers_.card;
+  const std::shared_ptr<Window> window = Address(region);
+  if (!window) return CUDA_ERROR_OUT_OF_MEMORY;
+  const Bytes size = RoundUp(region.size(), kGranule);
+  const bool bulky = IsBulky(size, card.limit());
+  const bool deferred = bulky && may_defer;
+  // While nothing can be moved to make way for them, small regions need room set aside.
+  const Bytes reserve = MayMove() ? 0 : std::min(card.limit() / 32, kMostReserved);
+  const bool fits = !deferred && MakeRoom(size + reserve);
 
-  // While nothing can be moved to make way for them, small allocations need room set aside.
-  const Bytes reserve = MayMove() ? 0 : std::min(store.limit() / 32, kIdleBytes);
-  Bytes on_device = size;
-  if (!MakeRoom(size + reserve)) on_device = block->oversized ? Minus(store.room(), reserve) : 0;
-  CUresult result = Back(*block, on_device);
-  // The card may have less than it said, or the host less than the block needs.
-  if (result != CUDA_SUCCESS && on_device > 0) result = Back(*block, 0);
-  if (result != CUDA_SUCCESS && on_device < store.room()) {
-    block->oversized = true;
-    shared_.KeepMapped(*block);
-    result = Back(*block, store.room());
+  bool backed = true;
+  {
+    std::vector<Claim> claims;
+    for (const Segment* segment :
+         table_.Add(region, window, setup_.granularity.SegmentSize(region.size()), bulky)) {
+      // A small region is a segment only because the card is full.
+      if (!setup_.granularity.Plans(region.size())) table_.Ground(*segment);
+      claims.emplace_back(table_, *segment);
+    }
+    for (const Claim& claim : claims) {
+      const bool near = fits || (bulky && card.room() >= claim.segment().size() + reserve);
+      if (deferred && !near) break;
+      // The card may have less than it said, or the host less than the region needs.
+      backed = mapper_.BackAnywhere(claim, near ? Tier::kCard : Tier::kHost) == CUDA_SUCCESS;
+      if (!backed) break;
+    }
   }
-  if (result != CUDA_SUCCESS) {
-    shared_.host_store.Trim(0);
+  if (!backed) {
+    Remove(region.span());
+    tiers_.host.Trim(0);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
-
-  const UnitId unit = allocation.identity.Piece(0);
-  if (const auto it = planned_.find(unit); it != planned_.end())
-    block->placement = it->second.placement;
-  allocation.address = block->address;
-  block_bytes_ += size;
-  shared_.SetState(*block, block->backing.back().on_host ? State::kFar : State::kResident);
-  if (block->state == State::kFar) Gate().Set(LaunchGate::kPressure, !fixed_placement_);
-  if (block->oversized) any_oversized_ = true;
-  if (any_oversized_ && block_bytes_ > store.limit()) NoteOversizedDoNotStream();
-  shared_.blocks[unit] = std::move(block);
+  if (table_.totals().stranded > 0) Press();
+  // No launch will come to show whether it is carved up.
+  if (fixed_placement_) NoteBulky(*table_.At(region.address));
   return CUDA_SUCCESS;
 }
 
-CUresult PinnedEngine::Back(Block& block, Bytes on_device) {
-  const std::vector<Bytes> sizes = ChunkSizesFor(block.size, block.oversized);
-  std::size_t near_count = 0;
-  for (; near_count < sizes.size() && sizes[near_count] <= on_device; ++near_count) {
-    on_device -= sizes[near_count];
+void PinnedEngine::BackLive() {
+  if (table_.unbacked().empty()) return;
+  const auto waits = [&](const Segment* segment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
+    return segment != nullptr && segment->state == State::kEmpty && !segment->vitals.dead() &&
+           (!table_.streaming() || !segment->streamable() || segment->belongs_off_card());
+  };
+  std::vector<CUdeviceptr> addresses;
+  Bytes bytes = 0;
+  for (const CUdeviceptr address : table_.unbacked()) {
+    if (!waits(table_.At(address))) continue;
+    addresses.push_back(address);
+    bytes += table_.At(address)->size();
   }
-  std::optional<Backing> near = shared_.device_store.Take(std::span(sizes).first(near_count));
-  if (!near) return CUDA_ERROR_OUT_OF_MEMORY;
-  const std::optional<Backing> far = shared_.TakeHost(std::span(sizes).subspan(near_count));
-  CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
-  if (far) {
-    block.backing = *near;
-    block.backing.insert(block.backing.end(), far->begin(), far->end());
-    result = Map(block.address, block.backing, shared_.accessors);
-    if (result == CUDA_SUCCESS) return result;
-    shared_.host_store.Give(*far);
+  if (addresses.empty()) return;
+
+  const SegmentTable::Hold hold(table_);
+  const Bytes reserve = MayMove() ? 0 : std::min(tiers_.card.limit() / 32, kMostReserved);
+  MakeRoom(bytes + reserve);
+  for (const CUdeviceptr address : addresses) {
+    const Segment* segment = table_.At(address);
+    if (!waits(segment)) continue;
+    const Tier tier = tiers_.card.room() >= segment->size() + reserve ? Tier::kCard : Tier::kHost;
+    table_.CancelFetch(*segment);
+    if (mapper_.BackAnywhere(Claim(table_, *segment), tier) != CUDA_SUCCESS) {
+      ExplainOutOfMemory(bytes);
+      return;
+    }
   }
-  shared_.device_store.Give(*near);
-  return result;
 }
 
-void PinnedEngine::Destroy(Block& block) {
-  const bool mapped = block.state == State::kResident || block.state == State::kFar;
-  shared_.CancelEviction(block);
-  shared_.CancelFetch(block);
-  shared_.SetState(block, State::kMoving);
-  if (mapped) Unmap(block.address, block.backing);
-  for (const Chunk& chunk : block.backing) {
-    (chunk.on_host ? shared_.host_store : shared_.device_store).Give({&chunk, 1});
-  }
-  shared_.DropCopy(block);
-  block_bytes_ -= block.size;
+void PinnedEngine::Sweep(bool urgent) {
+  table_.ExpireLeases();
+  bool freed = false;
+  table_.ForEach([&](const Segment& segment) {
+    table_.mutex.AssertHeld();
+    if (!segment.dead() || (segment.state != State::kFar && segment.state != State::kAway)) return;
+    if (!table_.MayDiscard(segment) || !(urgent || segment.vitals.Cold(table_.now()))) {
+      table_.horizon().Watch();
+      return;
+    }
+    // A plan will soon want the host memory again.
+    freed |= !segment.placement;
+    mapper_.Discard(Claim(table_, segment));
+  });
+  if (!freed || urgent) return;
+  const Unlocked unlocked(table_.mutex);
+  tiers_.host.TrimIdle();
 }
 
-void PinnedEngine::Free(const Allocation& allocation) {
-  const absl::MutexLock lock(&shared_.mutex);
-  if (const auto plain = plain_.extract(allocation.address)) {
-    plain_bytes_ -= plain.mapped();
-    ProcessCounters().device_bytes -= plain.mapped();
-    const Unlocked unlocked(shared_.mutex);
-    Cuda().MemFree(allocation.address);
+void PinnedEngine::Relax() {
+  const auto at_rest = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
+    return table_.totals().stranded == 0 && table_.in_flight() == 0 && tiers_.host.used() == 0 &&
+           tiers_.card.used() <= tiers_.card.limit();
+  };
+  if (!at_rest() && (table_.totals().stranded == 0 || MayMove())) {
+    const Placer::Drain drain(placer_);
+    const auto dead = [](const Segment& segment) { return segment.dead(); };
+    if (drain) Sweep(true);
+    placer_.MakeRoom(drain, 0, dead, false);
+    table_.ForEach([&](const Segment& segment) {
+      table_.mutex.AssertHeld();
+      if (segment.pins > 0) return;
+      if (segment.state == State::kResident) {
+        if (!segment.contents.copy.empty()) mapper_.DropCopy(Claim(table_, segment));
+      } else if (!segment.vitals.dead()) {
+        // Reserved, since making room lets go of the lock.
+        SegmentTable::Lease lease(table_);
+        lease.Reserve({segment.place.allocation, segment.range}, std::nullopt);
+        if (placer_.MakeRoom(drain, segment.size(), dead, false)) placer_.BringIn(drain, segment);
+      }
+    });
+  }
+  // Another thread may be in the middle of arranging for a plan.
+  if (!at_rest() || table_.holds() > (streamer_.changing() ? 1 : 0)) {
+    pressure_.Persist();
     return;
   }
-  const UnitId unit = allocation.identity.Piece(0);
-  Block* block = shared_.Find(unit);
+  streamer_.Dismiss();
+  placer_.NoteUnexaminedLaunches();
+  pressure_.Lower();
+  const Unlocked unlocked(table_.mutex);
+  tiers_.host.Trim(0);
+}
+
+void PinnedEngine::Remove(Span region) {
   // Another thread's launch may name it by a stale pointer.
-  while (block->state == State::kMoving || block->in_use()) {
-    shared_.moved.WaitWithTimeout(&shared_.mutex, absl::Milliseconds(1));
+  const auto busy = [](const Segment* segment) {
+    return segment->state == State::kMoving || segment->in_use();
+  };
+  while (std::ranges::any_of(table_.In(region), busy))
+    table_.moved.WaitWithTimeout(&table_.mutex, absl::Milliseconds(1));
+  for (const Segment* segment : table_.In(region)) {
+    mapper_.Destroy(Claim(table_, *segment));
+    table_.Remove(*segment);
   }
-  Destroy(*block);
-  shared_.blocks.erase(unit);
-  shared_.requested.SignalAll();
-  shared_.moved.SignalAll();
-  const Unlocked unlocked(shared_.mutex);
-  shared_.device_store.Trim(kIdleBytes);
-  shared_.host_store.Trim(kIdleBytes);
+  promoter_.Forget(region.range);
+}
+
+void PinnedEngine::Free(const Region& region) {
+  const absl::MutexLock lock(&table_.mutex);
+  if (const auto plain = plain_.extract(region.address)) {
+    plain_bytes_ -= plain.mapped();
+    ProcessCounters().device_bytes -= plain.mapped();
+    {
+      const Unlocked unlocked(table_.mutex);
+      Cuda().MemFree(region.address);
+    }
+    UpdateLimit();
+  } else {
+    Remove(region.span());
+  }
+  // What is still stranded may be freed next, so moving it is left to a launch.
+  if (table_.totals().stranded == 0 && pressure_.Observe(Fits())) Relax();
+  const Unlocked unlocked(table_.mutex);
+  tiers_.card.TrimIdle();
+  tiers_.host.TrimIdle();
 }
 
 bool PinnedEngine::GiveUpRoom(Bytes bytes) {
-  const absl::MutexLock lock(&shared_.mutex);
-  ChunkStore& store = shared_.device_store;
-  const Bytes held = store.held();
-  store.set_limit(std::min(store.limit(), Minus(held, bytes)));
+  const absl::MutexLock lock(&table_.mutex);
+  ChunkStore& card = tiers_.card;
+  const Bytes held = card.held();
+  card.set_limit(std::min(card.limit(), Minus(held, bytes)));
   MakeRoom(0);
-  store.Trim(0);
-  return store.held() < held;
+  card.Trim(0);
+  return card.held() < held;
 }
 
 void PinnedEngine::CountForeign(std::int64_t bytes) {
-  const absl::MutexLock lock(&shared_.mutex);
+  const absl::MutexLock lock(&table_.mutex);
   foreign_bytes_ += bytes;
   UpdateLimit();
   MakeRoom(0);
-  shared_.device_store.Trim(kIdleBytes);
-}
-
-Bytes PinnedEngine::Available() const {
-  const absl::MutexLock lock(&shared_.mutex);
-  return Minus(shared_.device_store.limit() + shared_.host_store.held() + ledger_.left(),
-               block_bytes_);
-}
-
-Bytes PinnedEngine::Capacity() const {
-  const absl::MutexLock lock(&shared_.mutex);
-  Bytes fixed = 0;
-  for (const auto& [unit, block] : shared_.blocks)
-    fixed += block->streamable() ? 0 : block->on_device;
-  return Minus(shared_.device_store.limit(), fixed);
-}
-
-bool PinnedEngine::Oversubscribed() const {
-  const absl::MutexLock lock(&shared_.mutex);
-  return !streaming_forbidden_ && block_bytes_ > shared_.device_store.limit();
+  tiers_.card.TrimIdle();
 }
 
 }  // namespace forefetch::pinned

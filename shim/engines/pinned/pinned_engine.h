@@ -1,104 +1,101 @@
-// The engine that uses no managed memory. Small allocations are plain. Large ones are blocks, which
+// The engine that uses no managed memory. Small regions are plain. Large ones are segments, which
 // are resident, far or streamed; docs/architecture.md gives the rules that keep that correct.
 #pragma once
 
-#include <atomic>
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/options.h"
-#include "shim/engines/pinned/far_probe.h"
-#include "shim/engines/pinned/movers/evictor.h"
-#include "shim/engines/pinned/movers/fetcher.h"
-#include "shim/engines/pinned/placer.h"
+#include "shim/engines/pinned/promoter.h"
+#include "shim/engines/pinned/streamer.h"
+#include "shim/engines/pressure.h"
 
 namespace forefetch::pinned {
 
-// Says, once, that streaming may be the cause of an illegal address, and how to turn it off.
-void ExplainIllegalAddress();
+#define FOREFETCH_LOCKED ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex)
 
 class PinnedEngine final : public DeviceEngine {
  public:
   PinnedEngine(const EngineSetup& setup, HostLedger& ledger, const Options& options);
   ~PinnedEngine() override;
 
-  // Allocation: pinned_allocation.cpp.
-  CUresult Allocate(Allocation& allocation) override;
-  void Free(const Allocation& allocation) override;
+  // Regions, and the room that they take: pinned_allocation.cpp.
+  CUresult Allocate(Region& region, bool may_defer) override;
+  void ExplainRefusal(Bytes request) const override;
+  void Free(const Region& region) override;
   CUresult SetContiguous(Bytes bytes) override;
   Bytes Available() const override;
   bool GiveUpRoom(Bytes bytes) override;
   void CountForeign(std::int64_t bytes) override;
-  Bytes Capacity() const override;
-  bool Oversubscribed() const override;
 
-  // Keeping blocks valid for each call: pinned_access.cpp.
+  // Leases: pinned_launch.cpp.
   CUresult Acquire(const Work& work) override;
   void Release(const Work& work) override;
-  CUresult Escape(const Allocation& allocation, bool elsewhere) override;
+  CUresult Keep(Span span, Keeper keeper) override;
+  void LetGo(Span span, Keeper keeper) override;
+
+  // What only passes to or from the table: pinned_engine.cpp.
+  void Revive(Span tensor) override;
+  void Abandon(Span segments) override;
+  void Spare(Span tensor) override;
+  Readings Read() const override;
+  Findings Inspect() override;
+  bool Plannable(Span span) const override;
+  void Direct(const Directions& directions) override;
+  void AnticipatePressure() override;
   void AdmitPeer(CUdevice peer) override;
   void NoteLaunchesSeen() override;
   void SetCapturing(bool capturing) override;
   void ForgetStream(CUstream stream) override;
-
-  // Plans: pinned_engine.cpp.
-  bool Plannable(UnitId unit) const override;
-  Costs MoveCosts() const override;
-  FarTimes MeasuredFarTimes() const override;
-  absl::flat_hash_set<UnitId> FarUnits() const override;
-  Bytes MissedBytes() const override { return missed_; }
-  void Arrange(const Plan& plan) override;
-  void StandDown() override;
-  void Bring(UnitId unit, Tick due) override;
-  void Evict(UnitId unit, Tick due) override;
-  void Stop() override;
+  void Stop() override { streamer_.Stop(); }
 
  private:
-  enum class Pending : std::uint8_t { kNothing, kArrange, kStandDown };
+  // These may let go of the lock.
+  bool MayMove() const FOREFETCH_LOCKED {
+    return launches_seen_ && !fixed_placement_ && !table_.capturing();
+  }
+  void Press() FOREFETCH_LOCKED;
+  void UpdateLimit() FOREFETCH_LOCKED;
+  Bytes Unpromised() const FOREFETCH_LOCKED;
+  bool MakeRoom(Bytes wanted) FOREFETCH_LOCKED;
+  bool AllocatePlain(Region& region) FOREFETCH_LOCKED;
+  std::shared_ptr<Window> Address(Region& region) FOREFETCH_LOCKED;
+  CUresult AllocateSegments(Region& region, bool may_defer) FOREFETCH_LOCKED;
+  void Remove(Span region) FOREFETCH_LOCKED;
+  // Backs the live segments that are empty, except those that a plan will bring.
+  void BackLive() FOREFETCH_LOCKED;
+  // Discards the dead segments that hold host memory. If `urgent`, none gets any grace, and the
+  // memory is kept for the next to need it.
+  void Sweep(bool urgent) FOREFETCH_LOCKED;
+  // Once live memory fits the card again: brings it all there, and ends the pressure.
+  void Relax() FOREFETCH_LOCKED;
+  bool Fits() const FOREFETCH_LOCKED { return table_.totals().live <= tiers_.card.limit(); }
 
-  // These need the lock held, and may let go of it.
-  bool MayMove() const { return launches_seen_ && !fixed_placement_ && !shared_.capturing; }
-  void UpdateLimit();
-  bool MakeRoom(Bytes wanted);
-  bool AllocatePlain(Allocation& allocation);
-  CUresult AllocateBlock(Allocation& allocation);
-  std::unique_ptr<Block> Address(const Allocation& allocation);
-  CUresult Back(Block& block, Bytes on_device);
-  void Destroy(Block& block);
+  CUresult Secure(const Segment& segment, const Work& work) FOREFETCH_LOCKED;
+  void NoteBulky(const Segment& segment) FOREFETCH_LOCKED;
 
-  CUresult Secure(Block& block, const Work& work, bool doubtful);
-  bool AwaitFetch(Block& block, const Work& work);
-  bool EvictForFetch(const Block& block);
-  void ConsiderPromotion(Block& block, const Work& work);
-  CUresult MapForGood(Block& block);
-
-  void ApplyPending();
-  bool ApplyArrangement();
-  bool StartMovers();
-  void MapEverything();
-
+  const EngineSetup setup_;
   const bool fixed_placement_;
   HostLedger& ledger_;
-  Residency shared_;
-  std::atomic<Bytes> missed_ = 0;
+  Tiers tiers_;
+  SegmentTable table_{kPinnedTraits.costs.grace};
 
-  // Guarded by shared_.mutex.
-  Placer placer_{shared_};
-  FarProbe probe_{shared_.setup.device};
-  std::unique_ptr<Fetcher> fetcher_;
-  std::unique_ptr<Evictor> evictor_;
-  absl::flat_hash_map<UnitId, Plan::Unit> planned_;
-  Pending pending_ = Pending::kNothing;
-  bool launches_seen_ = false;
-  bool any_oversized_ = false;
-  bool streaming_forbidden_;
-  absl::flat_hash_map<CUdeviceptr, Bytes> plain_;
-  Bytes plain_bytes_ = 0;
-  Bytes foreign_bytes_ = 0;
-  Bytes block_bytes_ = 0;
-  std::shared_ptr<Window> contiguous_;
-  Bytes contiguous_left_ = 0;
-  CUdeviceptr contiguous_next_ = 0;
+  // These work on the table, under its lock.
+  const Mapper mapper_{table_, tiers_};
+  Placer placer_{setup_, table_, tiers_};
+  Promoter promoter_{table_, tiers_, placer_};
+  Streamer streamer_{setup_.context, table_, tiers_, placer_};
+
+  Pressure pressure_ ABSL_GUARDED_BY(table_.mutex);
+  bool launches_seen_ ABSL_GUARDED_BY(table_.mutex) = false;
+  bool bulky_noted_ ABSL_GUARDED_BY(table_.mutex) = false;
+  absl::flat_hash_map<CUdeviceptr, Bytes> plain_ ABSL_GUARDED_BY(table_.mutex);
+  Bytes plain_bytes_ ABSL_GUARDED_BY(table_.mutex) = 0;
+  Bytes foreign_bytes_ ABSL_GUARDED_BY(table_.mutex) = 0;
+  std::shared_ptr<Window> contiguous_ ABSL_GUARDED_BY(table_.mutex);
+  Range contiguous_left_ ABSL_GUARDED_BY(table_.mutex);
 };
+
+#undef FOREFETCH_LOCKED
 
 }  // namespace forefetch::pinned

@@ -12,25 +12,29 @@
 namespace forefetch::testing {
 namespace {
 
-// Obeys every hint as soon as it may, and counts what launches needed without one.
-class ObedientEngine : public Engine {
+// Makes every move as soon as it may, and counts what launches needed without one.
+class ObedientEngine {
  public:
   explicit ObedientEngine(Bytes capacity) : capacity_(capacity) {}
 
-  Bytes Capacity() const override { return capacity_; }
-  bool Oversubscribed() const override { return true; }
-  Costs MoveCosts() const override { return {.grace = kGrace}; }
-  Bytes MissedBytes() const override { return missed_; }
-  void Arrange(const Plan& plan) override {
-    planned = true;
-    cycle_lengths.insert(plan.cycle.length);
+  Readings Read() const { return {capacity_, missed_, pressed, pressed}; }
+  Survey TakeSurvey() const { return {capacity_, {.grace = kGrace}}; }
+
+  void Make(const Moves& moves) {
+    if (moves.stand_down) planned = false;
+    if (moves.plan != nullptr) {
+      planned = true;
+      cycle_lengths.insert(moves.plan->cycle.length);
+    }
+    for (const Move& move : moves.list) {
+      if (move.kind == Move::Kind::kEvict) {
+        leaving_[move.unit] = kGrace;
+      } else {
+        leaving_.erase(move.unit);
+        fetches += on_card_.insert(move.unit).second ? 1 : 0;
+      }
+    }
   }
-  void StandDown() override { planned = false; }
-  void Bring(UnitId unit, Tick) override {
-    leaving_.erase(unit);
-    fetches += on_card_.insert(unit).second ? 1 : 0;
-  }
-  void Evict(UnitId unit, Tick) override { leaving_[unit] = kGrace; }
 
   void FinishLaunch() {
     for (auto it = leaving_.begin(); it != leaving_.end();) {
@@ -48,6 +52,7 @@ class ObedientEngine : public Engine {
     if (on_card_.insert(need.unit).second) missed_ += need.size;
   }
 
+  bool pressed = true;
   bool planned = false;
   int fetches = 0;
   std::set<Tick> cycle_lengths;  // Of every plan so far.
@@ -62,19 +67,21 @@ class ObedientEngine : public Engine {
 };
 
 struct Flight {
-  explicit Flight(Bytes capacity) : engine(capacity), pilot(engine, [this] { ++laps; }) {}
+  explicit Flight(Bytes capacity) : engine(capacity), pilot({.on_lap = [this] { ++laps; }}) {}
 
   // Runs the launches not yet run, up to `end`, and returns the bytes that they missed.
   Bytes Run(const Program& program, Tick end = kNever) {
-    const Bytes before = engine.MissedBytes();
+    const Bytes before = engine.Read().missed;
     for (; next < std::min<Tick>(end, std::ssize(program.launches)); ++next) {
       std::vector<Need> needs = program.launches[next];
-      const Tick tick = pilot.BeforeLaunch({}, needs);
+      const Tick tick = pilot.now();
+      engine.Make(pilot.BeforeLaunch({}, needs, engine.Read()));
       for (const Need& need : needs) engine.Touch(need);
-      pilot.AfterLaunch(tick);
+      engine.Make(pilot.AfterLaunch(tick, engine.Read()));
+      if (pilot.wants_survey()) pilot.Study(engine.TakeSurvey());
       engine.FinishLaunch();
     }
-    return engine.MissedBytes() - before;
+    return engine.Read().missed - before;
   }
 
   ObedientEngine engine;
@@ -101,7 +108,7 @@ class PilotTest : public ::testing::Test {
   bool StartWarm() {
     Program earlier;
     earlier.AddPass(0, 60, kLayer);
-    return flight_.pilot.WarmStart(earlier.Slice(0, 180));
+    return flight_.pilot.WarmStart(earlier.Slice(0, 180), flight_.engine.TakeSurvey());
   }
 
   Program program_;
@@ -179,6 +186,17 @@ TEST_F(PilotTest, StandsDownForRandomAccess) {
   EXPECT_FALSE(flight_.engine.planned);
 }
 
+TEST_F(PilotTest, StandsDownWhileMemoryFitsAndResumesAfterwards) {
+  RunPasses(3);
+  flight_.engine.pressed = false;
+  RunPasses(2);
+  EXPECT_FALSE(flight_.engine.planned);
+  flight_.engine.pressed = true;
+  RunPasses(2);
+  EXPECT_TRUE(flight_.engine.planned);
+  EXPECT_EQ(RunPasses(2), 0);
+}
+
 TEST_F(PilotTest, WarmStartMissesNothingInTheFirstPass) {
   ASSERT_TRUE(StartWarm());
   EXPECT_EQ(RunPasses(2), 0);
@@ -227,7 +245,7 @@ TEST_P(PilotTraceTest, KeepsAWarmPlanFromLoadingToTheEnd) {
   const Program program = LoadTrace(GetParam());
   const Cycle recorded = program.Slice(program.step_starts.rbegin()[1], program.step_starts.back());
   Flight flight(WorkingSet(recorded) / 3 * 2);
-  ASSERT_TRUE(flight.pilot.WarmStart(recorded));
+  ASSERT_TRUE(flight.pilot.WarmStart(recorded, flight.engine.TakeSurvey()));
   flight.Run(program);
   EXPECT_EQ(flight.engine.cycle_lengths, std::set<Tick>{recorded.length});
 }

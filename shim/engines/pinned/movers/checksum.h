@@ -3,17 +3,14 @@
 
 #include <cuda.h>
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
 
 #include "shim/cuda/cuda_handles.h"
-#include "shim/engines/pinned/tiers/chunk_store.h"
+#include "shim/engines/pinned/segments/segment.h"
 
 namespace forefetch::pinned {
-
-using Digest = std::array<std::uint64_t, 2>;
 
 // Used by one thread at a time.
 class Checksummer {

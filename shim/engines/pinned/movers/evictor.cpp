@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "shim/cuda/unlocked.h"
-#include "shim/engines/moves.h"
+#include "shim/engines/traffic.h"
 
 namespace forefetch::pinned {
 namespace {
@@ -12,66 +12,75 @@ namespace {
 constexpr std::size_t kMostInFlight = 6;
 static_assert(kMostInFlight <= Checksummer::kSlots);
 constexpr int kAlwaysDirty = 4;
-constexpr double kDirtyShareMemory = 0.02;
 
 }  // namespace
 
+bool Evictor::FetcherHasWork() {
+  const Segment* next = table.NextFetch();
+  return table.arriving() > 0 || (next != nullptr && next->size() <= tiers.card.room());
+}
+
 Mover::Outcome Evictor::Begin() {
-  Residency& shared = residency();
-  if (shared.fenced.empty() || departures_.size() >= kMostInFlight) return Outcome::kIdle;
-  Block& block = *shared.fenced.front();
-  // Pinning is slow, and fetches of blocks that come to stay give back host memory.
-  const Bytes idle_host = Minus(shared.host_store.held(), shared.host_store.used());
-  if (block.copy.empty() && idle_host < block.size && shared.FetchCanProgress())
-    return Outcome::kIdle;
+  const Segment* segment = departures_.size() < kMostInFlight ? table.NextEviction() : nullptr;
+  if (segment == nullptr) return Outcome::kIdle;
+  // Pinning is slow, and fetches of segments that come to stay give back host memory.
+  const Bytes idle_host = Minus(tiers.host.held(), tiers.host.used());
+  const bool must_pin = segment->contents.copy.empty() && idle_host < segment->size();
+  if (must_pin && !segment->dead() && FetcherHasWork()) return Outcome::kIdle;
   Event::Progress progress = Event::Progress::kDone;
-  for (const Event& fence : block.fences.value_or(std::vector<Event>())) {
+  for (const Event& fence : *segment->fences) {
     if (progress == Event::Progress::kDone) progress = fence.Query();
   }
   if (progress == Event::Progress::kPending) return Outcome::kAwaitsGpu;
 
-  shared.CancelEviction(block);
-  if (progress == Event::Progress::kDone && Depart(block)) return Outcome::kProgressed;
-  // Asking again would fail again, so the block is left to drains from now on.
-  FOREFETCH_WARN_ONCE("could not stream a block off the GPU, so it stays mapped%s",
-                      block.copy.empty() && progress == Event::Progress::kDone
-                          ? "; streaming needs host memory beyond the overflow: see --host-budget"
-                          : "");
-  shared.KeepMapped(block);
-  shared.SetState(block, State::kResident);
+  table.CancelEviction(*segment);
+  if (progress == Event::Progress::kDone) {
+    Depart(*segment);
+  } else {
+    Refuse(*segment, "");
+  }
   return Outcome::kProgressed;
 }
 
-bool Evictor::Depart(Block& block) {
-  Residency& shared = residency();
-  shared.SetState(block, State::kMoving);
-  ++shared.in_flight;
-  shared.leaving += block.size;
-  if (block.copy.empty()) block.copy = shared.TakeHost(SizesOf(block.backing)).value_or(Backing());
-  bool unmapped = false;
+void Evictor::Refuse(const Segment& segment, const char* why) {
+  FOREFETCH_WARN_ONCE("could not stream data off the GPU, so it stays mapped%s", why);
+  table.Ground(segment);
+}
+
+void Evictor::Depart(const Segment& segment) {
+  // Rule 8: a drain came before streaming, and every stream that has named it since is past it.
+  const bool dead = segment.dead();
+  Claim claim(table, segment, SegmentTable::Errand::kDeparture);
+  if (dead) {
+    if (!mapper.Discard(claim)) Refuse(segment, "");
+    return;
+  }
+  Contents& contents = claim.contents();
+  if (contents.copy.empty())
+    contents.copy = mapper.Take(Tier::kHost, segment.size()).value_or(Backing());
+  if (contents.copy.empty()) {
+    Refuse(segment, "; streaming needs host memory beyond the overflow: see --host-budget");
+    return;
+  }
+  Departure& departure = departures_.emplace_back(Departure{std::move(claim), tracer::Now()});
   {
-    const Unlocked unlocked(shared.mutex);
-    unmapped = !block.copy.empty() && Unmap(block.address, block.backing) == CUDA_SUCCESS;
-    if (unmapped) {
-      Departure& departure = departures_.emplace_back(
-          Departure{&block, tracer::Now(), checksummer_.Start(block.backing)});
+    const Unlocked unlocked(table.mutex);
+    if (Unmap(segment.range.address, contents.backing) == CUDA_SUCCESS) {
+      contents.mapped = false;
+      departure.checksum = checksummer_.Start(contents.backing);
       // Data that changes every time has probably changed again, so its copy need not wait.
-      if (!departure.checksum || !block.copy_digest || block.dirty_streak >= kAlwaysDirty)
+      if (!departure.checksum || !contents.copy_digest || contents.dirty_streak >= kAlwaysDirty)
         WriteBack(departure);
+      return;
     }
   }
-  if (unmapped) {
-    block.mentions.Clear();
-  } else {
-    --shared.in_flight;
-    shared.leaving -= block.size;
-  }
-  return unmapped;
+  Refuse(segment, "");
+  departures_.pop_back();
 }
 
 void Evictor::WriteBack(Departure& departure) const {
-  const Block& block = *departure.block;
-  departure.failed = CopyChunks(block.copy, block.backing, stream()) != CUDA_SUCCESS;
+  const Contents& contents = departure.claim.contents();
+  departure.failed = CopyChunks(contents.copy, contents.backing, stream()) != CUDA_SUCCESS;
   departure.written = Event::Record(stream());
 }
 
@@ -83,7 +92,7 @@ bool Evictor::Poll(Departure& departure) const {
   }
   if (!departure.written) {
     if (departure.checksum &&
-        checksummer_.Result(*departure.checksum) == departure.block->copy_digest) {
+        checksummer_.Result(*departure.checksum) == departure.claim.contents().copy_digest) {
       return true;
     }
     WriteBack(departure);
@@ -98,43 +107,45 @@ bool Evictor::Poll(Departure& departure) const {
 Mover::Outcome Evictor::Advance() {
   if (departures_.empty()) return Outcome::kIdle;
   // In order, since checksum slots are reused in turn.
-  bool over = false;
   {
-    const Unlocked unlocked(residency().mutex);
-    over = Poll(departures_.front());
+    const Unlocked unlocked(table.mutex);
+    if (!Poll(departures_.front())) return Outcome::kAwaitsGpu;
   }
-  if (!over) return Outcome::kAwaitsGpu;
-  Finish(departures_.front());
-  departures_.pop_front();
+  FinishFirst();
   return Outcome::kProgressed;
 }
 
-void Evictor::Finish(const Departure& departure) {
-  Residency& shared = residency();
-  Block& block = *departure.block;
-  --shared.in_flight;
-  shared.leaving -= block.size;
+void Evictor::Abandon() {
+  Cuda().StreamSynchronize(stream());
+  for (Departure& departure : departures_) departure.failed = true;
+  while (!departures_.empty()) FinishFirst();
+}
+
+void Evictor::FinishFirst() {
+  const Departure departure = std::move(departures_.front());
+  departures_.pop_front();
+  const Segment& segment = departure.claim.segment();
+  Contents& contents = departure.claim.contents();
   if (departure.failed) {
-    FOREFETCH_WARN_ONCE("could not write a block back to host memory; it stays on the GPU");
-    shared.KeepMapped(block);
-    shared.DropCopy(block);
-    const bool mapped = Map(block.address, block.backing, shared.accessors) == CUDA_SUCCESS;
-    shared.SetState(block, mapped ? State::kResident : State::kLost);
+    FOREFETCH_WARN_ONCE("could not write data back to host memory; it stays on the GPU");
+    table.Ground(segment);
+    contents.mapped = contents.mapped || Map(segment.range.address, contents.backing,
+                                             tiers.accessors()) == CUDA_SUCCESS;
+    mapper.DropCopy(departure.claim);
     return;
   }
   std::optional<Digest> digest;
   if (departure.checksum) digest = checksummer_.Result(*departure.checksum);
-  if (block.copy_digest) {
-    const bool dirty = digest != block.copy_digest;
-    block.dirty_streak = dirty ? std::min(block.dirty_streak + 1, kAlwaysDirty) : 0;
-    double& share = shared.costs.dirty_share;
-    share += kDirtyShareMemory * ((dirty ? 1 : 0) - share);
+  if (contents.copy_digest) {
+    const bool dirty = digest != contents.copy_digest;
+    contents.dirty_streak = dirty ? std::min(contents.dirty_streak + 1, kAlwaysDirty) : 0;
+    tiers.NoteDeparture(dirty);
   }
-  block.copy_digest = digest;
-  ReportMove({departure.began_ns, 0, shared.setup.device, block.id, 0, block.size,
-              tracer::Direction::kToHost, tracer::MoveCause::kPlan, !departure.written});
-  shared.device_store.Give(std::exchange(block.backing, {}));
-  shared.SetState(block, State::kAway);
+  contents.copy_digest = digest;
+  tiers.Give(contents.backing);
+  ReportMove({departure.began_ns, 0, tiers.device(), segment.place.allocation, segment.place.offset,
+              segment.size(), tracer::Direction::kToHost, tracer::MoveCause::kPlan,
+              !departure.written});
 }
 
 }  // namespace forefetch::pinned

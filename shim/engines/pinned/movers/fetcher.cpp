@@ -2,105 +2,97 @@
 
 #include "base/log.h"
 #include "shim/cuda/unlocked.h"
-#include "shim/engines/moves.h"
+#include "shim/engines/traffic.h"
 
 namespace forefetch::pinned {
 namespace {
 
-// Enough to keep the copy engine busy while a block is mapped. A miss waits behind all of them.
+// Enough to keep the copy engine busy while a segment is mapped. A miss waits behind all of them.
 constexpr std::size_t kMostInFlight = 4;
 constexpr Bytes kIdleHostBytes = MiB(512);
 
 }  // namespace
 
-Block* Fetcher::NextInLine() const {
-  Residency& shared = residency();
-  while (!shared.fetches.empty()) {
-    Block& block = *shared.fetches.begin()->second;
-    // A later block must not take the room of one that has first to finish leaving.
-    if (block.evicting || block.state == State::kMoving) return nullptr;
-    if (block.state == State::kAway) return &block;
-    shared.CancelFetch(block);
-  }
-  return nullptr;
-}
-
 Mover::Outcome Fetcher::Begin() {
-  Residency& shared = residency();
-  Block* block = transfers_.size() < kMostInFlight ? NextInLine() : nullptr;
-  if (block == nullptr || shared.device_store.room() < block->size) return Outcome::kIdle;
+  const Segment* segment = transfers_.size() < kMostInFlight ? table.NextFetch() : nullptr;
+  if (segment == nullptr || tiers.card.room() < segment->size()) return Outcome::kIdle;
 
-  shared.CancelFetch(*block);
-  shared.SetState(*block, State::kMoving);
-  ++shared.in_flight;
-  ++shared.arriving;
-  const bool miss = std::exchange(block->fetch_is_miss, false);
-  Transfer transfer{block, miss ? tracer::MoveCause::kMiss : tracer::MoveCause::kPlan,
-                    tracer::Now()};
-  bool started = false;
-  {
-    const Unlocked unlocked(shared.mutex);
-    if (std::optional<Backing> chunks = shared.device_store.Take(SizesOf(block->copy))) {
-      block->backing = std::move(*chunks);
-      transfer.start = Event::Record(stream(), Event::Timing::kOn);
-      started = CopyChunks(block->backing, block->copy, stream()) == CUDA_SUCCESS;
-      transfer.end = Event::Record(stream(), Event::Timing::kOn);
-    }
+  const bool worthless = table.MayDiscard(*segment) && segment->vitals.Cold(table.now());
+  const tracer::MoveCause cause =
+      segment->missed ? tracer::MoveCause::kMiss : tracer::MoveCause::kPlan;
+  table.CancelFetch(*segment);
+  Claim claim(table, *segment, SegmentTable::Errand::kArrival);
+  if (worthless) mapper.Discard(claim);
+  if (claim.contents().copy.empty()) {
+    if (mapper.BackAnywhere(claim, Tier::kCard) != CUDA_SUCCESS) table.Ground(*segment);
+    return Outcome::kProgressed;
   }
-  if (started) {
-    transfers_.push_back(std::move(transfer));
-  } else {
-    Abandon(*block);
+
+  Transfer& transfer = transfers_.emplace_back(Transfer{std::move(claim), cause, tracer::Now()});
+  Contents& contents = transfer.claim.contents();
+  contents.backing = mapper.Take(Tier::kCard, segment->size()).value_or(Backing());
+  if (!contents.backing.empty()) {
+    const Unlocked unlocked(table.mutex);
+    transfer.start = Event::Record(stream(), Event::Timing::kOn);
+    const CUresult result = CopyChunks(contents.backing, contents.copy, stream());
+    transfer.end = Event::Record(stream(), Event::Timing::kOn);
+    if (result == CUDA_SUCCESS) return Outcome::kProgressed;
   }
+  Claim failed = std::move(transfer.claim);
+  transfers_.pop_back();
+  ReadFarInstead(std::move(failed));
   return Outcome::kProgressed;
 }
 
 Mover::Outcome Fetcher::Advance() {
   if (transfers_.empty()) return Outcome::kIdle;
-  Residency& shared = residency();
-  const std::vector<CUdevice> devices = shared.accessors;
-  Block& block = *transfers_.front().block;
-  bool mapped = false;
+  const Segment& segment = transfers_.front().claim.segment();
+  Contents& contents = transfers_.front().claim.contents();
   {
-    const Unlocked unlocked(shared.mutex);
+    const Unlocked unlocked(table.mutex);
     const Event::Progress progress = transfers_.front().end.Query();
     if (progress == Event::Progress::kPending) return Outcome::kAwaitsGpu;
-    mapped = progress == Event::Progress::kDone &&
-             Map(block.address, block.backing, devices) == CUDA_SUCCESS;
+    contents.mapped =
+        progress == Event::Progress::kDone &&
+        Map(segment.range.address, contents.backing, tiers.accessors()) == CUDA_SUCCESS;
   }
-  const Transfer transfer = std::move(transfers_.front());
-  transfers_.pop_front();
-  if (!mapped) {
-    Abandon(block);
-    return Outcome::kProgressed;
+  const bool stays = segment.placement == Placement::kResident;
+  {
+    Transfer transfer = std::move(transfers_.front());
+    transfers_.pop_front();
+    if (!contents.mapped) {
+      ReadFarInstead(std::move(transfer.claim));
+      return Outcome::kProgressed;
+    }
+    ReportMove({transfer.began_ns, 0, tiers.device(), segment.place.allocation,
+                segment.place.offset, segment.size(), tracer::Direction::kToGpu, transfer.cause});
+    tiers.NoteTransfer(segment.size(), transfer.start, transfer.end);
+    if (stays) mapper.DropCopy(transfer.claim);
   }
-  ReportMove({transfer.began_ns, 0, shared.setup.device, block.id, 0, block.size,
-              tracer::Direction::kToGpu, transfer.cause});
-  shared.NoteTransfer(block.size, transfer.start, transfer.end);
-  const bool stays = block.placement == Placement::kResident;
-  if (stays) shared.DropCopy(block);
-  --shared.in_flight;
-  --shared.arriving;
-  shared.SetState(block, State::kResident);
   if (stays) {
-    const Unlocked unlocked(shared.mutex);
-    shared.host_store.Trim(kIdleHostBytes);
+    const Unlocked unlocked(table.mutex);
+    tiers.host.Trim(kIdleHostBytes);
   }
   return Outcome::kProgressed;
 }
 
-void Fetcher::Abandon(Block& block) {
-  FOREFETCH_WARN_ONCE("could not bring a block to the GPU; it will be read from host memory");
-  Residency& shared = residency();
+void Fetcher::Abandon() {
+  while (!transfers_.empty()) {
+    Claim claim = std::move(transfers_.front().claim);
+    transfers_.pop_front();
+    ReadFarInstead(std::move(claim));
+  }
+}
+
+void Fetcher::ReadFarInstead(Claim claim) {
+  FOREFETCH_WARN_ONCE("could not bring data to the GPU; it will be read from host memory");
   {
-    const Unlocked unlocked(shared.mutex);
+    const Unlocked unlocked(table.mutex);
     Cuda().StreamSynchronize(stream());
-    shared.device_store.Give(std::exchange(block.backing, {}));
+    tiers.Give(claim.contents().backing);
   }
   // Otherwise a launch would ask for it for ever, instead of getting the driver's error.
-  if (shared.MapFar(block) != CUDA_SUCCESS) shared.KeepMapped(block);
-  --shared.in_flight;
-  --shared.arriving;
+  if (mapper.MapFar(claim) != CUDA_SUCCESS) table.Ground(claim.segment());
 }
 
 }  // namespace forefetch::pinned

@@ -1,4 +1,4 @@
-// Brings away blocks to the card, soonest needed first, as room allows.
+// Brings segments to the card, soonest needed first, as room allows.
 #pragma once
 
 #include <deque>
@@ -7,25 +7,25 @@
 
 namespace forefetch::pinned {
 
-// A block is filled through its chunks' aliases and mapped only afterwards, so a stray access
-// faults instead of reading half a block.
+// A segment is filled through its chunks' aliases and mapped only afterwards, so a stray access
+// faults instead of reading half of it.
 class Fetcher final : public Mover {
  public:
-  explicit Fetcher(Residency& residency) : Mover(residency) {}
+  Fetcher(SegmentTable& table, Tiers& tiers) : Mover(table, tiers) {}
 
  private:
   struct Transfer {
-    Block* block;
+    Claim claim;
     tracer::MoveCause cause;
     std::uint64_t began_ns;
-    Event start;
-    Event end;
+    Event start{};
+    Event end{};
   };
 
-  Outcome Begin() override;
-  Outcome Advance() override;
-  Block* NextInLine() const;
-  void Abandon(Block& block);
+  Outcome Begin() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  Outcome Advance() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  void Abandon() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  void ReadFarInstead(Claim claim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
 
   std::deque<Transfer> transfers_;
 };

@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "shim/engines/pinned/residency.h"
+#include "shim/engines/pinned/movers/mapper.h"
 
 namespace forefetch::pinned {
 
@@ -14,7 +14,7 @@ class Mover {
   virtual ~Mover() = default;
 
   // False if there is no stream or no thread to be had.
-  [[nodiscard]] bool Start(const char* name);
+  [[nodiscard]] bool Start(CUcontext context, const char* name);
   // Finishes the transfers under way. Call it without the lock, before destruction.
   void Stop();
   CUstream stream() const { return stream_.get(); }
@@ -23,23 +23,27 @@ class Mover {
   enum class Outcome : std::uint8_t {
     kProgressed,
     kAwaitsGpu,
-    kIdle,  // Until `Residency::requested` is signalled.
+    kIdle,  // Until `SegmentTable::requested` is signalled.
   };
 
-  explicit Mover(Residency& residency) : residency_(residency) {}
+  Mover(SegmentTable& table, Tiers& tiers) : table(table), tiers(tiers), mapper(table, tiers) {}
 
-  // Both run with the lock held, and let go of it around slow calls.
-  virtual Outcome Begin() = 0;
-  virtual Outcome Advance() = 0;
+  // These let go of the lock around slow calls.
+  virtual Outcome Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) = 0;
+  virtual Outcome Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) = 0;
+  // After an exception: gives up the transfers under way, each segment with its data.
+  virtual void Abandon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) = 0;
 
-  Residency& residency() const { return residency_; }
+  SegmentTable& table;
+  Tiers& tiers;
+  const Mapper mapper;
 
  private:
-  void Run();
+  void Run(CUcontext context);
+  void Serve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
 
-  Residency& residency_;
   Stream stream_;
-  bool stopping_ = false;
+  bool stopping_ ABSL_GUARDED_BY(table.mutex) = false;
   std::thread thread_;
 };
 

@@ -12,10 +12,10 @@ namespace forefetch::pinned {
 namespace {
 
 // Mapping costs by the handle, and the program's launches wait for the driver meanwhile. So a large
-// block takes few chunks, cut to its size, which suit the model's other weights of that size. Small
-// blocks come in more sizes, and share a few so that chunks need not be made afresh.
-constexpr Bytes kLargestChunk = MiB(128);
-constexpr std::array kSharedSizes = {kSplitStep, MiB(8), kGranule};
+// segment takes one chunk, cut to its size, which suits the model's other weights of that size.
+// Small segments come in more sizes, and share a few so that chunks need not be made afresh.
+constexpr std::array kSharedSizes = {MiB(32), MiB(8), kGranule};
+constexpr Bytes kMostIdle = MiB(256);
 
 bool AddWithin(std::atomic<Bytes>& level, Bytes amount, Bytes limit) {
   Bytes now = level.load();
@@ -27,20 +27,13 @@ bool AddWithin(std::atomic<Bytes>& level, Bytes amount, Bytes limit) {
 
 }  // namespace
 
-std::vector<Bytes> ChunkSizesFor(Bytes bytes, bool splittable) {
+std::vector<Bytes> ChunkSizesFor(Bytes bytes) {
+  if (bytes > kSharedSizes.front()) return {bytes};
   std::vector<Bytes> sizes;
-  while (!splittable && bytes > kSharedSizes.front())
-    bytes -= sizes.emplace_back(std::min(bytes, kLargestChunk));
   for (const Bytes size : kSharedSizes) {
     sizes.insert(sizes.end(), bytes / size, size);
     bytes %= size;
   }
-  return sizes;
-}
-
-std::vector<Bytes> SizesOf(std::span<const Chunk> chunks) {
-  std::vector<Bytes> sizes(chunks.size());
-  std::ranges::transform(chunks, sizes.begin(), &Chunk::size);
   return sizes;
 }
 
@@ -102,6 +95,8 @@ void ChunkStore::Trim(Bytes keep) {
   }
 }
 
+void ChunkStore::TrimIdle() { Trim(std::min(kMostIdle, used_ / 4)); }
+
 std::optional<Chunk> ChunkStore::PopIdle(Bytes size, bool exact) {
   const absl::MutexLock lock(&mutex_);
   auto it = idle_.lower_bound(size);
@@ -142,7 +137,7 @@ void ChunkStore::Refund(Bytes size) {
 
 std::optional<Chunk> ChunkStore::Create(Bytes size) {
   // Idle host memory of another size makes way too, although no limit forces it to.
-  while (ledger_ != nullptr && held_ + size > used_ + kSplitStep && DestroyIdle(size)) {
+  while (ledger_ != nullptr && held_ + size > used_ + kSharedSizes.front() && DestroyIdle(size)) {
   }
   while (!Charge(size)) {
     if (!DestroyIdle(size)) return std::nullopt;

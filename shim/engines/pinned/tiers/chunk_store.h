@@ -15,8 +15,6 @@
 namespace forefetch::pinned {
 
 inline constexpr Bytes kGranule = MiB(2);
-// The step by which a block that is too large to stream is split between device and host.
-inline constexpr Bytes kSplitStep = MiB(32);
 
 struct Chunk {
   CUmemGenericAllocationHandle handle;
@@ -26,9 +24,8 @@ struct Chunk {
 };
 using Backing = std::vector<Chunk>;
 
-// The sizes of the chunks that back `bytes`, a multiple of kGranule: the same on device and host.
-std::vector<Bytes> ChunkSizesFor(Bytes bytes, bool splittable);
-std::vector<Bytes> SizesOf(std::span<const Chunk> chunks);
+// The sizes of the chunks that back a segment: the same on device and host.
+std::vector<Bytes> ChunkSizesFor(Bytes bytes);
 
 CUmemAllocationProp DeviceMemory(CUdevice device);
 // Pinned memory on the NUMA node nearest the device.
@@ -48,6 +45,8 @@ class ChunkStore {
   void Give(std::span<const Chunk> chunks) ABSL_LOCKS_EXCLUDED(mutex_);
   // Returns idle chunks to the driver until no more than `keep` bytes are idle or over the limit.
   void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(mutex_);
+  // The same, down to an amount in proportion to what is in use.
+  void TrimIdle() ABSL_LOCKS_EXCLUDED(mutex_);
 
   void set_limit(Bytes limit) { limit_ = limit; }
   Bytes limit() const { return limit_; }

@@ -11,8 +11,9 @@ namespace {
 constexpr Bytes kWindow = GiB(4);
 // Above counts and the usual positive floats (0x3..., 0x4...), below the negative ones (0xb...).
 constexpr Bytes kOffsetInWindow = 0x5000'0000;
-// Successive allocations start at different offsets, lest they compete for the same TLB sets.
+// Successive regions start at different offsets, lest they compete for the same TLB sets.
 constexpr Bytes kOffsets = 16;
+constexpr Bytes kOffsetStep = MiB(32);
 // Leaves most of the address space to the program.
 constexpr int kMostWindows = 8192;
 
@@ -69,7 +70,7 @@ std::shared_ptr<Window> Window::Reserve(Bytes size) {
   if (windows < kMostWindows &&
       Cuda().MemAddressReserve(&reserved, roomy, 0, 0, 0) == CUDA_SUCCESS) {
     ++windows;
-    const Bytes offset = kOffsetInWindow + (sequence++ % kOffsets * kSplitStep);
+    const Bytes offset = kOffsetInWindow + (sequence++ % kOffsets * kOffsetStep);
     return std::make_shared<Window>(reserved, roomy, RoundUp(reserved - offset, kWindow) + offset);
   }
   if (Cuda().MemAddressReserve(&reserved, size, 0, 0, 0) != CUDA_SUCCESS) return nullptr;

@@ -20,12 +20,12 @@ CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUst
 
 Bytes SizeOf(std::span<const Chunk> chunks);
 
-// The addresses of one allocation.
+// The addresses of one region.
 //
 // Kernel arguments are full of words whose upper half is left over from an old pointer while the
-// lower half holds a small integer or a float. So each allocation gets a 4 GiB window to itself,
+// lower half holds a small integer or a float. So each region gets a 4 GiB window to itself,
 // and lies where such lower halves rarely point: those words then name nothing, or at worst the
-// allocation that the old pointer named.
+// region that the old pointer named.
 class Window {
  public:
   // Null if there is no address space.

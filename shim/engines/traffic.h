@@ -1,8 +1,9 @@
-// Reports an engine's transfers and misses to the counters and to the profile.
+// Reports an engine's transfers, misses and discards to the counters and to the profile.
 #pragma once
 
 #include "base/counters.h"
 #include "shim/engines/device_engine.h"
+#include "tracer/cupti/clock.h"
 #include "tracer/record/recorder.h"
 
 namespace forefetch {
@@ -21,12 +22,17 @@ inline void ReportMove(tracer::Move move) {
   tracer::Record(move);
 }
 
-inline void ReportMiss(const Work& work, tracer::AllocationId allocation, Bytes bytes,
-                       std::uint64_t since_ns) {
+inline void ReportMiss(const Work& work, tracer::Place place, Bytes bytes, std::uint64_t since_ns) {
   ++ProcessCounters().misses;
   if (!tracer::Recording()) return;
-  tracer::Record(tracer::Miss{since_ns, work.index, work.kernel_id, allocation, bytes,
-                              tracer::Now() - since_ns});
+  tracer::Record(tracer::Miss{since_ns, work.index, work.kernel_id, place.allocation, bytes,
+                              tracer::Now() - since_ns, place.offset});
+}
+
+inline void ReportDiscard(CUdevice device, tracer::Place place, Bytes bytes) {
+  ProcessCounters().bytes_discarded += bytes;
+  if (!tracer::Recording()) return;
+  tracer::Record(tracer::Discard{tracer::Now(), device, place.allocation, place.offset, bytes});
 }
 
 }  // namespace forefetch

@@ -1,0 +1,120 @@
+// How the managed engine lets dead memory go, and leaves the slow path once the rest fits.
+#include "base/counters.h"
+#include "base/log.h"
+#include "shim/cuda/launch_gate.h"
+#include "shim/cuda/unlocked.h"
+#include "shim/engines/managed/managed_engine.h"
+#include "shim/engines/traffic.h"
+
+namespace forefetch::managed {
+namespace {
+
+constexpr absl::Duration kLongestWaitForWork = absl::Seconds(5);
+
+}  // namespace
+
+void ManagedEngine::Revive(Span tensor) {
+  const absl::MutexLock lock(&mutex_);
+  has_tensors_ = true;
+  const Bytes discarded = table_.BytesAt(Whereabouts::kDiscarded);
+  table_.Revive(tensor);
+  if (table_.BytesAt(Whereabouts::kDiscarded) != discarded) Reckon();
+}
+
+void ManagedEngine::Abandon(Span segments) {
+  const absl::MutexLock lock(&mutex_);
+  if (may_discard_) table_.Abandon(segments, now_);
+}
+
+void ManagedEngine::Spare(Span tensor) {
+  const absl::MutexLock lock(&mutex_);
+  table_.Spare(tensor);
+}
+
+CUresult ManagedEngine::Keep(Span span, Keeper keeper) {
+  const absl::MutexLock lock(&mutex_);
+  table_.Keep(span, keeper);
+  return CUDA_SUCCESS;
+}
+
+void ManagedEngine::LetGo(Span span, Keeper keeper) {
+  const absl::MutexLock lock(&mutex_);
+  table_.LetGo(span, keeper);
+}
+
+void ManagedEngine::Sweep(bool urgent) {
+  if (!may_discard_ || capturing_) return;
+  const SegmentTable::Segments dead = table_.Discardable(now_, urgent);
+  if (dead.empty()) return;
+  std::vector<CUdeviceptr> addresses;
+  std::vector<std::size_t> sizes;
+  for (const Segment* segment : dead) {
+    addresses.push_back(segment->range.address);
+    sizes.push_back(segment->range.size);
+  }
+  if (!discard_stream_) discard_stream_.emplace();
+  CUstream stream = discard_stream_->get();
+  CUresult result = stream == nullptr ? CUDA_ERROR_OUT_OF_MEMORY
+                                      : Cuda().MemDiscardBatchAsync(addresses.data(), sizes.data(),
+                                                                    dead.size(), 0, stream);
+  // It waits for no other work. It must have ended before a report can hand the memory out again.
+  if (stream != nullptr && Cuda().StreamSynchronize(stream) != CUDA_SUCCESS)
+    result = Event::Record(stream).Synchronize();
+  if (result != CUDA_SUCCESS) {
+    may_discard_ = false;
+    AddNote(std::string("freed tensors were not discarded, which takes driver 580: ") +
+            ErrorName(result));
+    return;
+  }
+  for (Segment* segment : dead) {
+    table_.Locate(*segment, Whereabouts::kDiscarded);
+    ReportDiscard(setup_.device, segment->place, segment->range.size);
+  }
+  SettleHostShare();
+}
+
+void ManagedEngine::SweepForRoom() {
+  bool any = false;
+  table_.ForEach([&](const Segment& segment) {
+    any |= segment.dead() && segment.whereabouts() != Whereabouts::kDiscarded;
+  });
+  if (!any || !may_discard_) return;
+  const Horizon::Stamp begun = table_.horizon().Begin();
+  {
+    const Unlocked unlocked(mutex_);
+    const std::optional<std::vector<Event>> fence = setup_.fence();
+    const auto ends = [](const Event& event) {
+      return event.Await(kLongestWaitForWork) == Event::Progress::kDone;
+    };
+    if (!fence || !std::ranges::all_of(*fence, ends)) return;
+  }
+  table_.horizon().Pass(begun);
+  Sweep(true);
+}
+
+void ManagedEngine::Reckon() {
+  if (!SettleHostShare()) {
+    FOREFETCH_WARN_ONCE("the program's tensors now need more than the host budget");
+  }
+  const bool learns = !options_.no_replay && options_.managed_policy != ManagedPolicy::kAdvice;
+  if (host_share_ > 0 && learns) pressure_.Raise();
+}
+
+void ManagedEngine::Relax() {
+  if (!pressure_.Observe(host_share_ == 0)) return;
+  pressure_.Lower();
+  StandDown();
+}
+
+void ManagedEngine::UpdateAttribution() {
+  const bool wanted = pressure_.on() && (attributing_ || host_share_ > 0);
+  if (std::exchange(attributing_, wanted) == wanted) return;
+  // The setting is the process's, and another device may still need it.
+  if (!wanted && Gate().Has(LaunchGate::kPressure)) return;
+  const Unlocked unlocked(mutex_);
+  if (const absl::Status status = tracer::SetAttribution(wanted); wanted && !status.ok()) {
+    AddNote("planned from kernel arguments alone: " + std::string(status.message()));
+  }
+}
+
+}  // namespace forefetch::managed

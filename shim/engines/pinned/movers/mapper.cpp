@@ -1,0 +1,91 @@
+#include "shim/engines/pinned/movers/mapper.h"
+
+#include "shim/cuda/unlocked.h"
+#include "shim/engines/traffic.h"
+
+namespace forefetch::pinned {
+
+std::optional<Backing> Mapper::Take(Tier tier, Bytes size) const {
+  table_.mutex.AssertHeld();
+  const std::vector<Bytes> sizes = ChunkSizesFor(size);
+  while (true) {
+    {
+      const Unlocked unlocked(table_.mutex);
+      std::optional<Backing> chunks = tiers_[tier].Take(sizes);
+      if (chunks || tier == Tier::kCard) return chunks;
+    }
+    const Segment* spare = nullptr;
+    const bool found = table_.Any([&](const Segment& segment) {
+      spare = &segment;
+      return segment.state == State::kResident && segment.pins == 0 &&
+             !segment.contents.copy.empty();
+    });
+    if (!found) return std::nullopt;
+    DropCopy(Claim(table_, *spare));
+  }
+}
+
+CUresult Mapper::Back(const Claim& claim, Tier tier) const {
+  table_.mutex.AssertHeld();
+  std::optional<Backing> chunks = Take(tier, claim.segment().size());
+  if (!chunks) return CUDA_ERROR_OUT_OF_MEMORY;
+  const Unlocked unlocked(table_.mutex);
+  const CUresult result = Map(claim.segment().range.address, *chunks, tiers_.accessors());
+  if (result == CUDA_SUCCESS) {
+    claim.contents() = {.backing = std::move(*chunks), .mapped = true};
+  } else {
+    tiers_.Give(*chunks);
+  }
+  return result;
+}
+
+CUresult Mapper::BackAnywhere(const Claim& claim, Tier preferred) const {
+  if (Back(claim, preferred) == CUDA_SUCCESS) return CUDA_SUCCESS;
+  return Back(claim, preferred == Tier::kCard ? Tier::kHost : Tier::kCard);
+}
+
+CUresult Mapper::MapFar(const Claim& claim) const {
+  table_.mutex.AssertHeld();
+  const Unlocked unlocked(table_.mutex);
+  Contents& contents = claim.contents();
+  const CUresult result = Map(claim.segment().range.address, contents.copy, tiers_.accessors());
+  if (result == CUDA_SUCCESS) contents = {.backing = std::move(contents.copy), .mapped = true};
+  return result;
+}
+
+CUresult Mapper::MapInPlace(const Segment& segment) const {
+  table_.mutex.AssertHeld();
+  table_.CancelFetch(segment);
+  const bool empty = segment.state == State::kEmpty;
+  const Claim claim(table_, segment);
+  return empty ? BackAnywhere(claim, Tier::kCard) : MapFar(claim);
+}
+
+void Mapper::DropCopy(const Claim& claim) const {
+  tiers_.Give(claim.contents().copy);
+  claim.contents().copy_digest.reset();
+}
+
+bool Mapper::Discard(const Claim& claim) const {
+  table_.mutex.AssertHeld();
+  const Segment& segment = claim.segment();
+  Contents& contents = claim.contents();
+  if (contents.mapped) {
+    const Unlocked unlocked(table_.mutex);
+    if (Unmap(segment.range.address, contents.backing) != CUDA_SUCCESS) return false;
+    contents.mapped = false;
+  }
+  Destroy(claim);
+  ReportDiscard(tiers_.device(), segment.place, segment.size());
+  return true;
+}
+
+void Mapper::Destroy(const Claim& claim) const {
+  Contents& contents = claim.contents();
+  if (contents.mapped) Unmap(claim.segment().range.address, contents.backing);
+  tiers_.Give(contents.backing);
+  tiers_.Give(contents.copy);
+  contents = {};
+}
+
+}  // namespace forefetch::pinned

@@ -1,0 +1,41 @@
+// The changes to a segment's backing that copy nothing, and so need no drain and no mover.
+#pragma once
+
+#include <optional>
+
+#include "shim/engines/pinned/segments/segment_table.h"
+#include "shim/engines/pinned/tiers/tiers.h"
+
+namespace forefetch::pinned {
+
+using Claim = SegmentTable::Claim;
+
+// Every method needs the table's lock held, and may let go of it.
+class Mapper {
+ public:
+  Mapper(SegmentTable& table, Tiers& tiers) : table_(table), tiers_(tiers) {}
+
+  // Memory for a segment. Host memory comes, if need be, at the expense of resident ones' copies.
+  std::optional<Backing> Take(Tier tier, Bytes size) const;
+  // Gives an empty segment memory in that tier.
+  CUresult Back(const Claim& claim, Tier tier) const;
+  // The same, in the other tier if that one fails.
+  CUresult BackAnywhere(const Claim& claim, Tier preferred) const;
+  // Maps an away segment's host copy in its place.
+  CUresult MapFar(const Claim& claim) const;
+  // Maps a segment that is away or empty, as best it can.
+  CUresult MapInPlace(const Segment& segment) const;
+
+  // Gives up a host copy that the card's memory makes needless.
+  void DropCopy(const Claim& claim) const;
+  // Empties a segment that rule 8 has let go. False if the driver refuses.
+  bool Discard(const Claim& claim) const;
+  // Empties a segment whose region is being freed.
+  void Destroy(const Claim& claim) const;
+
+ private:
+  SegmentTable& table_;
+  Tiers& tiers_;
+};
+
+}  // namespace forefetch::pinned

@@ -1,0 +1,87 @@
+// How the pinned engine makes every segment that a call names valid, predicted or not.
+#include "base/counters.h"
+#include "base/streaming_advice.h"
+#include "shim/engines/pinned/pinned_engine.h"
+
+namespace forefetch::pinned {
+
+CUresult PinnedEngine::Acquire(const Work& work) {
+  const absl::MutexLock lock(&table_.mutex);
+  table_.BeginLaunch(work.tick);
+  SegmentTable::Lease lease(table_);
+  for (const Access& access : work.accesses) lease.Reserve(access.span, access.next_use);
+
+  if (pressure_.Observe(Fits())) Relax();
+  streamer_.Settle(launches_seen_);
+  BackLive();
+  table_.FenceEvictions();
+  if (MayMove()) streamer_.NoteMissed(promoter_.Promote(work));
+
+  const CUresult result = lease.Pin([&](const Segment& segment) {
+    table_.mutex.AssertHeld();
+    if (work.kernel != KernelKey::kTransfer) NoteBulky(segment);
+    return Secure(segment, work);
+  });
+  if (result != CUDA_SUCCESS) return result;
+  if (MayMove()) promoter_.BeforeLaunch(work);
+  lease.HandOver();
+  return CUDA_SUCCESS;
+}
+
+void PinnedEngine::Release(const Work& work) {
+  const absl::MutexLock lock(&table_.mutex);
+  table_.EndLaunch(work);
+  if (table_.capturing()) return;
+  promoter_.AfterLaunch(work);
+  table_.FenceEvictions();
+  if (table_.horizon().Advance(table_.now(), setup_.fence, table_.mutex)) Sweep(false);
+}
+
+CUresult PinnedEngine::Secure(const Segment& segment, const Work& work) {
+  while (true) {
+    switch (segment.state) {
+      case State::kResident:
+      case State::kFar:
+        return CUDA_SUCCESS;
+      case State::kMoving:
+        table_.moved.Wait(&table_.mutex);
+        break;
+      case State::kAway:
+      case State::kEmpty:
+        if (streamer_.AwaitFetch(segment, work)) break;
+        streamer_.NoteMissed(segment.size());
+        if (const CUresult result = mapper_.MapInPlace(segment); result != CUDA_SUCCESS)
+          return result;
+        if (segment.state == State::kFar) Press();
+        break;
+      case State::kLost:
+        return CUDA_ERROR_UNKNOWN;
+    }
+  }
+}
+
+void PinnedEngine::NoteBulky(const Segment& segment) {
+  if (segment.bulky && !Fits() && !std::exchange(bulky_noted_, true)) NoteOversizedDoNotStream();
+}
+
+CUresult PinnedEngine::Keep(Span span, Keeper keeper) {
+  const absl::MutexLock lock(&table_.mutex);
+  if (table_.Keep(span, keeper)) ++ProcessCounters().escapes;
+  SegmentTable::Lease lease(table_);
+  lease.Reserve(span, std::nullopt);
+  return lease.Pin([&](const Segment& segment) {
+    table_.mutex.AssertHeld();
+    NoteBulky(segment);
+    const CUresult result = Secure(segment, {});
+    if (segment.state == State::kResident && segment.pins == 0 && !segment.contents.copy.empty())
+      mapper_.DropCopy(Claim(table_, segment));
+    return result;
+  });
+}
+
+void PinnedEngine::LetGo(Span span, Keeper keeper) {
+  const absl::MutexLock lock(&table_.mutex);
+  table_.LetGo(span, keeper);
+}
+
+}  // namespace forefetch::pinned

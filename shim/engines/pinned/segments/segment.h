@@ -1,0 +1,77 @@
+// What moves: whole pages at a fixed address, whose backing changes.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "prefetch/model/outlook.h"
+#include "shim/cuda/lanes.h"
+#include "shim/engines/pinned/tiers/mapping.h"
+#include "shim/engines/vitals.h"
+
+namespace forefetch::pinned {
+
+using Digest = std::array<std::uint64_t, 2>;
+
+enum class State : std::uint8_t {
+  kEmpty,     // Unmapped, with no contents.
+  kResident,  // Mapped, to device memory.
+  kFar,       // Mapped, to host memory.
+  kAway,      // Unmapped; the data is in the host copy.
+  kMoving,    // One thread has claimed the contents, and works on them without the lock.
+  kLost,      // The driver failed in mid-move. Every use is an error.
+};
+
+// The memory that a segment holds, which decides its state.
+struct Contents {
+  Backing backing;  // All in one tier.
+  bool mapped = false;
+  Backing copy;  // A streamed segment's host memory, which it keeps while it is on the card.
+  std::optional<Digest> copy_digest;
+  int dirty_streak = 0;  // Departures in a row that found it changed.
+
+  State state() const {
+    if (backing.empty()) return copy.empty() ? State::kEmpty : State::kAway;
+    if (!mapped) return State::kLost;
+    return backing.front().on_host ? State::kFar : State::kResident;
+  }
+};
+
+// Only its table changes it: everyone else sees it as const, under the table's lock.
+struct Segment {
+  Bytes size() const { return range.size; }
+  bool mapped() const { return state == State::kResident || state == State::kFar; }
+  bool in_use() const { return pins > 0 || waiters > 0; }
+  // Otherwise it is never unmapped while launches run. Drains may still move it.
+  bool streamable() const { return !bulky && !grounded && !vitals.kept(); }
+  bool dead() const { return vitals.dead() && !in_use(); }
+  bool belongs_off_card() const { return placement.value_or(Placement::kFar) == Placement::kFar; }
+
+  tracer::Place place;  // In its region.
+  Range range;
+  std::shared_ptr<Window> window;
+
+  State state = State::kEmpty;
+  Contents contents;  // Its claimant's, while it moves.
+  Vitals vitals;
+
+  Bytes extent_size = 0;  // Of the latest extent to take it up.
+  bool bulky = false;     // That extent is too large to stream.
+  bool grounded = false;  // Launches do not report it, or a move has failed.
+  bool escaped = false;   // It has been counted among the escapes.
+  std::optional<Placement> placement;  // Under the current plan.
+
+  int pins = 0;     // Launches that count on its being mapped.
+  int waiters = 0;  // Calls that are about to.
+  Mentions mentions;
+  Outlook outlook;
+
+  bool evicting = false;                     // Asked to leave, and not yet unmapped.
+  std::optional<std::vector<Event>> fences;  // Once its grace is over: what unmapping waits for.
+  std::optional<Tick> fetch_due;             // Its key in the fetch queue.
+  bool missed = false;  // A launch asked for that fetch, and no plan had.
+};
+
+}  // namespace forefetch::pinned

@@ -1,0 +1,225 @@
+// The one owner of the pinned engine's segments: their states, leases and queued moves. It maps and
+// copies nothing. Whoever does takes a Claim, and the state follows from what the claim leaves.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "shim/engines/pinned/segments/segment.h"
+
+namespace forefetch::pinned {
+
+// How long a launch waits for a GPU that makes no progress before it settles for host memory. A
+// kernel may be waiting for that very launch.
+inline constexpr absl::Duration kPatience = absl::Seconds(5);
+
+using Segments = absl::InlinedVector<const Segment*, 8>;
+
+#define FOREFETCH_LOCKED ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex)
+
+// A pointer to a segment is good while the lock is held, or the segment is claimed or in use.
+class SegmentTable {
+ public:
+  // Sums over the segments, kept as they change.
+  struct Totals {
+    Bytes all = 0;
+    Bytes live = 0;      // Not dead.
+    Bytes stranded = 0;  // Live, and not resident.
+    Bytes far = 0;
+    Bytes unstreamable = 0;
+    Bytes fixed = 0;     // Unstreamable and resident.
+    Bytes expiring = 0;  // Under a lease that has ended while its work may not have.
+
+    bool operator==(const Totals&) const = default;
+  };
+
+  // What a claim is for. Drains and captures wait for the movers' claims.
+  enum class Errand : std::uint8_t { kInPlace, kArrival, kDeparture };
+
+  // The sole right to a segment's contents. Make and destroy it under the lock.
+  class Claim {
+   public:
+    Claim(SegmentTable& table, const Segment& segment, Errand errand = Errand::kInPlace);
+    Claim(Claim&& other) noexcept
+        : table_(std::exchange(other.table_, nullptr)),
+          segment_(other.segment_),
+          errand_(other.errand_) {}
+    Claim& operator=(Claim&&) = delete;
+    ~Claim();
+
+    // Without the lock, only the segment's place and range may be read.
+    const Segment& segment() const { return *segment_; }
+    Contents& contents() const { return segment_->contents; }
+
+   private:
+    SegmentTable* table_;
+    Segment* segment_;
+    Errand errand_;
+  };
+
+  // Makes segments valid for a call, and then keeps them so. Unless it is handed over, it ends when
+  // it is destroyed, which must be under the lock.
+  class Lease {
+   public:
+    explicit Lease(SegmentTable& table) : table_(table) {}
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease();
+
+    // From now on the span's segments are live, and are neither freed nor chosen to leave.
+    void Reserve(Span span, std::optional<Tick> next_use);
+    // Calls `secure` for each segment in turn, until one fails, and pins it where it then is.
+    CUresult Pin(absl::FunctionRef<CUresult(const Segment&)> secure);
+    // The pins now last until SegmentTable::EndLaunch.
+    void HandOver() { segments_.clear(); }
+
+   private:
+    SegmentTable& table_;
+    Segments segments_;
+    std::size_t pinned_ = 0;
+  };
+
+  // While one exists, the movers start nothing. Make and destroy it under the lock.
+  class Hold {
+   public:
+    explicit Hold(SegmentTable& table);
+    Hold(const Hold&) = delete;
+    Hold& operator=(const Hold&) = delete;
+    ~Hold();
+
+   private:
+    SegmentTable& table_;
+  };
+
+  explicit SegmentTable(Tick grace) : grace_(grace) {}
+
+  mutable absl::Mutex mutex;
+  absl::CondVar moved;      // A segment has changed state.
+  absl::CondVar requested;  // A mover may have work.
+
+  // Segments: segment_table.cpp.
+
+  // Adds a region's segments, empty and live.
+  Segments Add(const Region& region, const std::shared_ptr<Window>& window, Bytes segment_size,
+               bool bulky) FOREFETCH_LOCKED;
+  // It must be empty and unused.
+  void Remove(const Segment& segment) FOREFETCH_LOCKED;
+  Segments In(Span span) const FOREFETCH_LOCKED;
+  // In order of address. `visit` may let go of the lock.
+  void ForEach(absl::FunctionRef<void(const Segment&)> visit) const FOREFETCH_LOCKED;
+  bool Any(absl::FunctionRef<bool(const Segment&)> test) const FOREFETCH_LOCKED;
+  // The live segments that are empty.
+  const absl::btree_set<CUdeviceptr>& unbacked() const FOREFETCH_LOCKED { return unbacked_; }
+  const Segment* At(CUdeviceptr address) const FOREFETCH_LOCKED;
+  const Totals& totals() const FOREFETCH_LOCKED { return totals_; }
+  bool any_unstreamable() const { return any_unstreamable_.load(std::memory_order_relaxed); }
+  // Takes it out of streaming and of plans for good.
+  void Ground(const Segment& segment) FOREFETCH_LOCKED;
+  // Whether the totals and the queues agree with the segments.
+  bool Consistent() const FOREFETCH_LOCKED;
+
+  // Life and leases: segment_leases.cpp. See DeviceEngine.
+
+  void Revive(Span tensor, bool bulky) FOREFETCH_LOCKED;
+  void Abandon(Span segments) FOREFETCH_LOCKED;
+  void Spare(Span tensor) FOREFETCH_LOCKED;
+  // Returns whether any of it is kept for the first time.
+  bool Keep(Span span, Keeper keeper) FOREFETCH_LOCKED;
+  void LetGo(Span span, Keeper keeper) FOREFETCH_LOCKED;
+  void BeginLaunch(Tick tick) FOREFETCH_LOCKED { now_ = std::max(now_, tick); }
+  // Ends a lease that was handed over, and notes that the work's stream has named its segments.
+  void EndLaunch(const Work& work) FOREFETCH_LOCKED;
+  void ForgetStream(CUstream stream) FOREFETCH_LOCKED { lanes_.Close(stream); }
+  Horizon& horizon() FOREFETCH_LOCKED { return horizon_; }
+  // Call it once the horizon has moved.
+  void ExpireLeases() FOREFETCH_LOCKED;
+  // Rule 8. The discard must begin before the lock is let go.
+  bool MayDiscard(const Segment& segment) const FOREFETCH_LOCKED;
+  Tick now() const FOREFETCH_LOCKED { return now_; }
+
+  // Moves: segment_queues.cpp.
+
+  void Place(const Segment& segment, std::optional<Placement> placement) FOREFETCH_LOCKED;
+  // Withdraws every placement and every request.
+  void ForgetPlan() FOREFETCH_LOCKED;
+  void Follow(const Segment& segment, Move::Kind kind, Tick due) FOREFETCH_LOCKED;
+  // Whether no kernel yet to be launched can be expected to follow a pointer into the segment.
+  bool PastGrace(const Segment& segment) const FOREFETCH_LOCKED;
+  // Among the unused resident segments that `eligible` accepts, the one that is needed last.
+  const Segment* Victim(absl::FunctionRef<bool(const Segment&)> eligible,
+                        bool prefer_large) const FOREFETCH_LOCKED;
+  void RequestEviction(const Segment& segment) FOREFETCH_LOCKED;
+  void CancelEviction(const Segment& segment) FOREFETCH_LOCKED;
+  // Hands the evictor the segments whose grace is over. Records events in the program's streams.
+  void FenceEvictions() FOREFETCH_LOCKED;
+  void RequestFetch(const Segment& segment, Tick due) FOREFETCH_LOCKED;
+  // For a launch that waits: ahead of every hint, whatever the plan took to be due.
+  void DemandFetch(const Segment& segment, Tick launch, bool missed) FOREFETCH_LOCKED;
+  void CancelFetch(const Segment& segment) FOREFETCH_LOCKED;
+  void CancelRequests() FOREFETCH_LOCKED;
+  // Null if there is none, or it must wait.
+  const Segment* NextEviction() const FOREFETCH_LOCKED;
+  const Segment* NextFetch() FOREFETCH_LOCKED;
+  // Device memory that evictions will free without another launch.
+  Bytes Freeing() const FOREFETCH_LOCKED;
+
+  int arriving() const FOREFETCH_LOCKED { return arriving_; }
+  int in_flight() const FOREFETCH_LOCKED { return arriving_ + departing_; }
+  void AwaitMovers() FOREFETCH_LOCKED;
+  std::uint64_t moves_done() const FOREFETCH_LOCKED { return moves_done_; }
+
+  // Streaming begins only after a drain, which covers the launches whose streams went unnoted.
+  void StartStreaming() FOREFETCH_LOCKED { streaming_ = !forbidden_; }
+  void StopStreaming() FOREFETCH_LOCKED;
+  void ForbidStreaming() FOREFETCH_LOCKED;
+  void SetCapturing(bool capturing) FOREFETCH_LOCKED;
+  bool streaming() const FOREFETCH_LOCKED { return streaming_; }
+  bool streaming_forbidden() const FOREFETCH_LOCKED { return forbidden_; }
+  bool capturing() const FOREFETCH_LOCKED { return capturing_; }
+  int holds() const FOREFETCH_LOCKED { return holds_; }
+  bool may_stream() const FOREFETCH_LOCKED { return streaming_ && !capturing_ && holds_ == 0; }
+
+ private:
+  // Every segment is the table's own, and not const.
+  static Segment& Own(const Segment& segment) { return const_cast<Segment&>(segment); }
+  static void Count(Totals& totals, const Segment& segment, Bytes size);
+
+  // Any change that may bear on the totals goes through here.
+  void Edit(const Segment& segment, absl::FunctionRef<void(Segment&)> change) FOREFETCH_LOCKED;
+  void Tally(const Segment& segment, bool present) FOREFETCH_LOCKED;
+  void Wake();
+
+  const Tick grace_;
+  std::atomic<bool> any_unstreamable_ = false;
+
+  // By their ends.
+  absl::btree_map<CUdeviceptr, std::unique_ptr<Segment>> segments_ ABSL_GUARDED_BY(mutex);
+  Totals totals_ ABSL_GUARDED_BY(mutex);
+  absl::btree_set<CUdeviceptr> unbacked_ ABSL_GUARDED_BY(mutex);
+  Lanes lanes_ ABSL_GUARDED_BY(mutex);
+  Horizon horizon_ ABSL_GUARDED_BY(mutex);
+  Tick now_ ABSL_GUARDED_BY(mutex) = 0;
+
+  std::vector<const Segment*> in_grace_ ABSL_GUARDED_BY(mutex);
+  std::deque<const Segment*> fenced_ ABSL_GUARDED_BY(mutex);
+  absl::btree_set<std::pair<Tick, CUdeviceptr>> fetches_ ABSL_GUARDED_BY(mutex);
+  int arriving_ ABSL_GUARDED_BY(mutex) = 0;
+  int departing_ ABSL_GUARDED_BY(mutex) = 0;
+  Bytes departing_bytes_ ABSL_GUARDED_BY(mutex) = 0;
+  std::uint64_t moves_done_ ABSL_GUARDED_BY(mutex) = 0;
+
+  bool streaming_ ABSL_GUARDED_BY(mutex) = false;
+  bool forbidden_ ABSL_GUARDED_BY(mutex) = false;
+  bool capturing_ ABSL_GUARDED_BY(mutex) = false;
+  int holds_ ABSL_GUARDED_BY(mutex) = 0;
+};
+
+#undef FOREFETCH_LOCKED
+
+}  // namespace forefetch::pinned

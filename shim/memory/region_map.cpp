@@ -1,0 +1,109 @@
+#include "shim/memory/region_map.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace forefetch {
+
+void RegionMap::Add(const Entry& entry, std::uint64_t launches) {
+  const absl::MutexLock lock(&mutex_);
+  const Range range = entry.region.range();
+  regions_.insert_or_assign(range.address, Known{entry, launches});
+  lowest_ = std::min<CUdeviceptr>(lowest_, RoundDown(range.address, GiB(4)));
+  highest_ = std::max<CUdeviceptr>(highest_, RoundUp(range.end() + 1, GiB(4)));
+}
+
+std::optional<RegionMap::Entry> RegionMap::Find(CUdeviceptr address, Bytes margin) const {
+  if (!MayHold(address)) return std::nullopt;
+  const absl::ReaderMutexLock lock(&mutex_);
+  const auto after = regions_.upper_bound(address);
+  if (after != regions_.begin()) {
+    const Entry& entry = std::prev(after)->second.entry;
+    if (address - entry.region.address < entry.region.size() + margin) return entry;
+  }
+  if (after != regions_.end() && after->first - address <= margin) return after->second.entry;
+  return std::nullopt;
+}
+
+std::optional<RegionMap::Entry> RegionMap::Exchange(CUdeviceptr start, Bytes requested) {
+  const absl::MutexLock lock(&mutex_);
+  const auto it = regions_.find(start);
+  if (it == regions_.end()) return std::nullopt;
+  const Entry before = it->second.entry;
+  it->second.entry.requested = requested;
+  return before;
+}
+
+std::optional<RegionMap::Entry> RegionMap::Remove(CUdeviceptr start) {
+  const absl::MutexLock lock(&mutex_);
+  const auto node = regions_.extract(start);
+  return node.empty() ? std::nullopt : std::optional(node.mapped().entry);
+}
+
+std::vector<RegionMap::Entry> RegionMap::All() const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  std::vector<Entry> all;
+  all.reserve(regions_.size());
+  for (const auto& [address, known] : regions_) all.push_back(known.entry);
+  return all;
+}
+
+RegionMap::Known* RegionMap::Lookup(const Region& region) {
+  const auto it = regions_.find(region.address);
+  return it != regions_.end() && it->second.entry.region.id == region.id ? &it->second : nullptr;
+}
+
+RegionMap::Report RegionMap::AddTensor(const Region& region, Range tensor, std::uint64_t launches) {
+  const absl::MutexLock lock(&mutex_);
+  Known* known = Lookup(region);
+  if (known == nullptr || known->distrusted) return Report::kIgnored;
+  // The allocator's first report leaves out the rest of its block, which no launch has yet written.
+  const bool unwritten = known->extents.empty() && launches == known->launches_before;
+  const bool fits = tensor.size <= region.size() && region.range().Covers(tensor);
+  known->entry.has_tensors =
+      fits && (!unwritten || known->extents.Add({region.range(), Extent::Life::kDead})) &&
+      known->extents.Add({tensor});
+  if (known->entry.has_tensors) return unwritten ? Report::kFirst : Report::kTaken;
+  known->extents = {};
+  known->distrusted = true;
+  return Report::kContradictory;
+}
+
+std::optional<Range> RegionMap::KillTensor(const Region& region, Range tensor, Bytes segment_size) {
+  const absl::MutexLock lock(&mutex_);
+  Known* known = Lookup(region);
+  if (known == nullptr || !known->extents.Kill(tensor)) return std::nullopt;
+  // Only the first and the last segment can be shared.
+  const auto segment_at = [&](CUdeviceptr address) {
+    const Bytes offset = RoundDown(address - region.address, segment_size);
+    return Range{region.address + offset, std::min(segment_size, region.size() - offset)};
+  };
+  const Range first = segment_at(tensor.address);
+  const Range last = segment_at(tensor.end() - 1);
+  const CUdeviceptr from = known->extents.IsDead(first) ? first.address : first.end();
+  const CUdeviceptr to = known->extents.IsDead(last) ? last.end() : last.address;
+  return Range{from, std::max(from, to) - from};
+}
+
+std::vector<Range> RegionMap::Touch(const Region& region, Range range) {
+  const absl::MutexLock lock(&mutex_);
+  Known* known = Lookup(region);
+  return known == nullptr ? std::vector<Range>() : known->extents.Touch(range);
+}
+
+RegionMap::ExtentList RegionMap::ExtentsIn(const Region& region, Range range) const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  ExtentList found;
+  const auto it = regions_.find(region.address);
+  if (it == regions_.end() || it->second.entry.region.id != region.id) return found;
+  it->second.extents.ForEachIn(range, [&](const Extent& extent) { found.push_back(extent); });
+  return found;
+}
+
+bool RegionMap::Carve(const Region& region) {
+  const absl::MutexLock lock(&mutex_);
+  Known* known = Lookup(region);
+  return known != nullptr && !std::exchange(known->entry.region.identity.carved, true);
+}
+
+}  // namespace forefetch

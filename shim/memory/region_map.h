@@ -1,0 +1,86 @@
+// Every region that forefetch made or observes, and its extents, by address.
+#pragma once
+
+#include <atomic>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/synchronization/mutex.h"
+#include "shim/memory/extents.h"
+#include "shim/memory/region.h"
+
+namespace forefetch {
+
+class Device;
+
+// Thread-safe. Lookups return copies: another thread may free the region at any time.
+class RegionMap {
+ public:
+  struct Entry {
+    Region region;
+    CUdevice ordinal = 0;
+    std::shared_ptr<Device> owner;  // Null for the program's own managed memory.
+    Bytes requested = 0;            // What the program has of it now: 0 while it waits for reuse.
+    bool has_tensors = false;       // Its extents are known. Otherwise it is one extent.
+  };
+  using ExtentList = absl::InlinedVector<Extent, 4>;
+
+  // What came of an allocator's report.
+  enum class Report : std::uint8_t {
+    kIgnored,
+    kTaken,
+    kFirst,  // And the rest of the region is dead.
+    kContradictory,  // The region is one live extent from now on.
+  };
+
+  // Rules out most words that are no address of ours, without the lock.
+  bool MayHold(CUdeviceptr address) const {
+    return address >= lowest_.load(std::memory_order_relaxed) &&
+           address < highest_.load(std::memory_order_relaxed);
+  }
+
+  // `launches` counts the process's launches, here and in `AddTensor`.
+  void Add(const Entry& entry, std::uint64_t launches) ABSL_LOCKS_EXCLUDED(mutex_);
+  // The region that holds `address`, or else one within `margin` of it.
+  std::optional<Entry> Find(CUdeviceptr address, Bytes margin = 0) const
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  // Sets `requested` of the region that starts there, and returns the entry as it was.
+  std::optional<Entry> Exchange(CUdeviceptr start, Bytes requested) ABSL_LOCKS_EXCLUDED(mutex_);
+  std::optional<Entry> Remove(CUdeviceptr start) ABSL_LOCKS_EXCLUDED(mutex_);
+  std::vector<Entry> All() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // These do nothing once the region is gone.
+  Report AddTensor(const Region& region, Range tensor, std::uint64_t launches)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  // Returns the segments of that size that died with the tensor, which may be none.
+  std::optional<Range> KillTensor(const Region& region, Range tensor, Bytes segment_size)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  // See Extents.
+  std::vector<Range> Touch(const Region& region, Range range) ABSL_LOCKS_EXCLUDED(mutex_);
+  ExtentList ExtentsIn(const Region& region, Range range) const ABSL_LOCKS_EXCLUDED(mutex_);
+  // False if it was carved already.
+  bool Carve(const Region& region) ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  struct Known {
+    Entry entry;
+    std::uint64_t launches_before = 0;
+    Extents extents{};
+    bool distrusted = false;
+  };
+
+  Known* Lookup(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Whole 4 GiB windows, and never narrowed.
+  std::atomic<CUdeviceptr> lowest_ = std::numeric_limits<CUdeviceptr>::max();
+  std::atomic<CUdeviceptr> highest_ = 0;
+
+  mutable absl::Mutex mutex_;
+  absl::btree_map<CUdeviceptr, Known> regions_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace forefetch
