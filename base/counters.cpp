@@ -3,28 +3,33 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/fork_safe_mutex.h"
 
 namespace forefetch {
 namespace {
 
 constexpr std::size_t kMaxNotes = 32;
 
-// Not absl::Mutex, which cannot be unlocked in a forked child while it has waiters.
-constinit std::mutex remarks_mutex;
+constinit ForkSafeMutex remarks_mutex;
+
+void LockForFork() ABSL_EXCLUSIVE_LOCK_FUNCTION(remarks_mutex) { remarks_mutex.Lock(); }
+void UnlockAfterFork() ABSL_UNLOCK_FUNCTION(remarks_mutex) { remarks_mutex.Unlock(); }
+
+struct SharedRemarks {
+  Remarks remarks ABSL_GUARDED_BY(remarks_mutex);
+};
 
 // Never destroyed: notes may be added, and are read, during exit.
-Remarks& SharedRemarks() {
-  static Remarks* const remarks = [] {
-    const auto unlock = [] { remarks_mutex.unlock(); };
-    pthread_atfork([] { remarks_mutex.lock(); }, unlock, unlock);
-    return new Remarks;
+SharedRemarks& Shared() {
+  static SharedRemarks* const shared = [] {
+    pthread_atfork(LockForFork, UnlockAfterFork, UnlockAfterFork);
+    return new SharedRemarks;
   }();
-  return *remarks;
+  return *shared;
 }
 
 void AppendQuoted(std::string* out, std::string_view text) {
@@ -42,24 +47,25 @@ void AppendQuoted(std::string* out, std::string_view text) {
 }  // namespace
 
 void SetEngine(std::string_view name, std::string_view reason) {
-  Remarks& remarks = SharedRemarks();
-  const std::scoped_lock lock(remarks_mutex);
-  remarks.engine = name;
-  remarks.engine_reason = reason;
+  SharedRemarks& shared = Shared();
+  const ForkSafeLock lock(&remarks_mutex);
+  shared.remarks.engine = name;
+  shared.remarks.engine_reason = reason;
 }
 
 void AddNote(std::string_view text) {
-  std::vector<std::string>& notes = SharedRemarks().notes;
-  const std::scoped_lock lock(remarks_mutex);
+  SharedRemarks& shared = Shared();
+  const ForkSafeLock lock(&remarks_mutex);
+  std::vector<std::string>& notes = shared.remarks.notes;
   if (notes.size() < kMaxNotes && std::ranges::find(notes, text) == notes.end()) {
     notes.emplace_back(text);
   }
 }
 
 Remarks ProcessRemarks() {
-  const Remarks& remarks = SharedRemarks();
-  const std::scoped_lock lock(remarks_mutex);
-  return remarks;
+  const SharedRemarks& shared = Shared();
+  const ForkSafeLock lock(&remarks_mutex);
+  return shared.remarks;
 }
 
 std::string StatsJson() {
