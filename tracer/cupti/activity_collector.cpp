@@ -7,8 +7,8 @@
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "tracer/cupti/clock.h"
 #include "tracer/format/profile_format.h"
-#include "tracer/record/recorder.h"
 #include "tracer/support/lock.h"
 
 namespace forefetch::tracer {
@@ -70,8 +70,9 @@ void ActivityCollector::SetKeepDemand(bool on) {
   if (!on) demand_ = std::vector<DemandAccess>();
 }
 
-void ActivityCollector::BeginRecording() {
+void ActivityCollector::BeginRecording(EventSink sink) {
   const Lock lock(&mutex_);
+  sink_ = sink;
   kernels_.clear();
   recent_faults_.clear();
   faults_ = 0;
@@ -123,6 +124,11 @@ void ActivityCollector::Consume(const CUpti_Activity& record) {
     default:
       return;
   }
+}
+
+void ActivityCollector::Lost(std::uint64_t records) {
+  const Lock lock(&mutex_);
+  Record(Loss{Now(), records});
 }
 
 void ActivityCollector::Settle(bool all) {
@@ -237,7 +243,7 @@ void ActivityCollector::SettleLocked(bool all) {
 }
 
 void ActivityCollector::Release(const Attributor::Held& held) {
-  std::visit([](const auto& event) { Record(event); }, held);
+  Record(std::visit([](const auto& event) { return Event(event); }, held));
   if (!keep_demand_) return;
   DemandAccess access;
   if (const auto* fault = std::get_if<GpuFault>(&held)) {
@@ -254,14 +260,18 @@ void ActivityCollector::Release(const Attributor::Held& held) {
   }
 }
 
+void ActivityCollector::Record(const Event& event) {
+  if (sink_ != nullptr) sink_(event);
+}
+
 KernelId ActivityCollector::Intern(const char* name) {
-  if (name == nullptr || !Recording()) return kNoKernel;
+  if (name == nullptr || sink_ == nullptr) return kNoKernel;
   if (const auto known = kernels_.find(absl::string_view(name)); known != kernels_.end()) {
     return known->second;
   }
   const KernelId id = kFirstCuptiKernel + static_cast<KernelId>(kernels_.size());
+  if (!sink_(KernelName{id, name})) return kNoKernel;
   kernels_.emplace(name, id);
-  Record(KernelName{id, name});
   return id;
 }
 

@@ -16,19 +16,25 @@
 
 namespace forefetch::tracer {
 
+// Takes an event under any lock, and returns whether it was recorded.
+using EventSink = bool (*)(const Event& event) noexcept;
+
 // Thread-safe. Calls no CUPTI function, so that CUPTI's own threads may call it.
 class ActivityCollector {
  public:
   // Kernel timing has been turned on or off. Either way what was pending is settled and forgotten.
   void SetTiming(bool on);
   void SetKeepDemand(bool on);
-  // A recording is about to start: its kernel names and its faults start afresh.
-  void BeginRecording();
+  // A recording is about to start: its kernel names and its faults start afresh. From now on events
+  // go to `sink`.
+  void BeginRecording(EventSink sink);
 
   void Submitted(std::uint32_t correlation, LaunchIndex launch, Attributor::Expect expect);
   void Failed(std::uint32_t correlation);
   void Finished(std::uint32_t correlation);
   void Consume(const CUpti_Activity& record);
+  // CUPTI had no room for this many records.
+  void Lost(std::uint64_t records);
 
   // Passes on the faults whose launch is now known; with `all`, the rest too.
   void Settle(bool all);
@@ -49,9 +55,11 @@ class ActivityCollector {
   void Attribute(const Attributor::Held& held) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SettleLocked(bool all) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Release(const Attributor::Held& held) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Record(const Event& event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   KernelId Intern(const char* name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
+  EventSink sink_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool timing_ ABSL_GUARDED_BY(mutex_) = false;
   bool keep_demand_ ABSL_GUARDED_BY(mutex_) = false;
   Attributor attributor_ ABSL_GUARDED_BY(mutex_);

@@ -8,7 +8,6 @@
 #include "absl/strings/str_cat.h"
 #include "base/counters.h"
 #include "base/log.h"
-#include "tracer/record/recorder.h"
 #include "tracer/support/fork_local.h"
 #include "tracer/support/lock.h"
 
@@ -59,10 +58,10 @@ void WithSession(Function function) noexcept {
 
 }  // namespace
 
-CuptiSession::Delivery CuptiSession::BeginRecording() {
+CuptiSession::Delivery CuptiSession::BeginRecording(EventSink sink) {
   const Lock lock(&mutex_);
   Flush(/*forced=*/false);
-  collector_.BeginRecording();
+  collector_.BeginRecording(sink);
   users_.recorder = true;
   recording_ = Reconcile();
   fault_list_ = recording_.faults;
@@ -248,7 +247,7 @@ void CuptiSession::Flush(bool forced) {
   api_->ActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
   std::size_t dropped = 0;
   if (api_->ActivityGetNumDroppedRecords(nullptr, 0, &dropped) == CUPTI_SUCCESS && dropped > 0) {
-    Record(Loss{Now(), dropped});
+    collector_.Lost(dropped);
   }
   collector_.Settle(/*all=*/false);
 }

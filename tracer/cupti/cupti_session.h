@@ -28,7 +28,7 @@ class CuptiSession {
     absl::Status faults;
   };
 
-  Delivery BeginRecording();
+  Delivery BeginRecording(EventSink sink);
   // Delivers every outstanding record.
   Delivery DrainRecording();
   // Now() may change clocks here, so stop taking events first.

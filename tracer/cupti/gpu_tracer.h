@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tracer/events/events.h"
+#include "tracer/support/current_launch.h"
 
 namespace forefetch::tracer {
 
@@ -26,10 +27,6 @@ absl::Status EnableFaultTracing();
 // Turns on or off the kernel and copy timing that ties faults to launches. It costs each launch a
 // little, so keep it on only while learning. Turning it off discards what has not been collected.
 absl::Status SetAttribution(bool on);
-
-namespace internal {
-inline thread_local LaunchIndex current_launch = kNoLaunch;
-}  // namespace internal
 
 // Put one around the driver's own launch, copy or memset call, and nothing else, to tie the GPU's
 // work to `index`. Two thread-local stores.

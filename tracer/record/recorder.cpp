@@ -83,6 +83,12 @@ class Recorder {
 
 using ThisProcess = ForkLocal<Recorder>;
 
+bool RecordIfRecording(const Event& event) noexcept {
+  if (!Recording()) return false;
+  Record(event);
+  return true;
+}
+
 void FinishAtExit() noexcept {
   Recorder* recorder = ThisProcess::Peek();
   if (recorder == nullptr) return;
@@ -119,7 +125,7 @@ absl::Status Recorder::Start(std::string path, Naming naming) {
     file_.Abandon();
     session.EndRecording();
   };
-  const CuptiSession::Delivery delivery = session.BeginRecording();
+  const CuptiSession::Delivery delivery = session.BeginRecording(RecordIfRecording);
   Metadata metadata = DescribeProcess();
   metadata.engine = info_.engine;
   metadata.gpu_budget = info_.gpu_budget;

@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 #include "base/thread.h"
-#include "tracer/cupti/gpu_tracer.h"
+#include "tracer/support/current_launch.h"
 #include "tracer/support/lock.h"
 
 namespace forefetch::tracer {
