@@ -52,9 +52,10 @@ class ProfileReader {
   // Visits every event from the start; each call is another pass over the same bytes. A file cut
   // short is read up to its last whole chunk.
   //
-  // An Allocation or a KernelName comes before every event that names it. Otherwise events are in
-  // order only within the thread that recorded them, so sort launches by index. Ids are whatever
-  // the file says: look them up, and never index or size anything by them.
+  // An Allocation, a Tensor or a KernelName comes before every event that names it, and Tensor and
+  // TensorFree events are in the order recorded. Otherwise events are in order only within the
+  // thread that recorded them, so sort launches by index. Ids are whatever the file says: look them
+  // up, and never index or size anything by them.
   absl::StatusOr<ReadSummary> Read(Visitor visit, const Progress& progress = {});
 
  private:

@@ -9,8 +9,10 @@
 namespace forefetch::tracer {
 
 void EventBuffers::Add(const Event& event) {
+  // A tensor's free keeps its place among the tensors, since the next may come from any thread.
   const bool defines =
-      std::holds_alternative<Allocation>(event) || std::holds_alternative<KernelName>(event);
+      std::holds_alternative<Allocation>(event) || std::holds_alternative<KernelName>(event) ||
+      std::holds_alternative<Tensor>(event) || std::holds_alternative<TensorFree>(event);
   Buffer& buffer = defines ? definitions_ : ThisThreadsBuffer();
   const Lock lock(&buffer.mutex);
   if (!open_) return;

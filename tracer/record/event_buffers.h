@@ -22,7 +22,7 @@ class EventBuffers {
     std::uint64_t events = 0;
   };
   struct Batch {
-    // Allocations and kernel names come first, so that they precede the events that name them.
+    // Allocations, tensors and kernel names come first, to precede the events that name them.
     std::vector<Chunk> chunks;
     std::uint64_t dropped = 0;
   };

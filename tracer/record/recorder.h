@@ -36,9 +36,10 @@ struct RunInfo {
   std::uint64_t gpu_budget = 0;
   std::vector<Device> devices{};  // From DescribeDevices() (tracer/format/process_metadata.h).
   bool hooked = true;             // Whether calls come through the preload's hooks.
-  // Called with true just after a recording starts: Record() the live allocations and the kernel
-  // names, then every launch. Announcing one twice is harmless. Called with false just before it
-  // stops. It runs on the thread that starts or stops, and must not itself start or stop.
+  // Called with true just after a recording starts: Record() the live allocations, their tensors
+  // and the kernel names, then every launch. Announcing one twice is harmless. Called with false
+  // just before it stops. It runs on the thread that starts or stops, and must not itself start or
+  // stop.
   std::function<void(bool recording)> on_recording{};
 };
 

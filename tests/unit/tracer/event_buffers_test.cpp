@@ -51,5 +51,20 @@ TEST(EventBuffersTest, DefinitionsComeFirstAndAClosedBufferTakesNothing) {
   EXPECT_TRUE(std::holds_alternative<Allocation>(events.front()));
 }
 
+TEST(EventBuffersTest, TensorsAndTheirFreesKeepTheirOrderAcrossThreads) {
+  EventBuffers buffers(kMaxChunkBytes);
+  buffers.Open();
+  buffers.Add(Miss{.time_ns = 5});
+  buffers.Add(Tensor{.time_ns = 1});
+  std::thread([&buffers] { buffers.Add(TensorFree{.time_ns = 2}); }).join();
+  buffers.Add(Tensor{.time_ns = 3});
+  const std::vector<Event> events = Decode(buffers.Take());
+  ASSERT_EQ(events.size(), 4);
+  EXPECT_EQ(std::get<Tensor>(events[0]).time_ns, 1);
+  EXPECT_EQ(std::get<TensorFree>(events[1]).time_ns, 2);
+  EXPECT_EQ(std::get<Tensor>(events[2]).time_ns, 3);
+  EXPECT_EQ(std::get<Miss>(events[3]).time_ns, 5);
+}
+
 }  // namespace
 }  // namespace forefetch::tracer

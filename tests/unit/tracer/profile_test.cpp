@@ -28,7 +28,7 @@ Metadata SampleMetadata() {
           1000,    false};
 }
 
-std::vector<Event> OneOfEachKind() {
+std::vector<Event> Version1Events() {
   return {
       Allocation{1001, 7, 0, kBase, 1 << 21, true},
       KernelName{2, "_Z5scalePfm"},
@@ -56,6 +56,17 @@ std::vector<Event> OneOfEachKind() {
       RangeEnd{1019, 11, 1},
       Free{1020, 7},
   };
+}
+
+std::vector<Event> OneOfEachKind() {
+  std::vector<Event> events = Version1Events();
+  for (Event& event : events) {
+    if (auto* miss = std::get_if<Miss>(&event)) miss->offset = 4096;
+    if (auto* cost = std::get_if<FarCost>(&event)) cost->offset = 8192;
+  }
+  events.insert(events.begin() + 1, {Tensor{1001, 7, 0, 8192}, Tensor{1001, 7, 8192, 1 << 20}});
+  events.insert(events.end() - 1, {TensorFree{1018, 7, 8192}, Discard{1019, 0, 7, 8192, 1 << 19}});
+  return events;
 }
 
 std::string Contents(const std::string& path) {
@@ -101,7 +112,7 @@ class ProfileTest : public ::testing::Test {
     return std::string(Read(bytes).status().message());
   }
 
-  const std::string fixture_ = Contents(FOREFETCH_FIXTURES "/profiles/version1.profile");
+  const std::string fixture_ = Contents(FOREFETCH_FIXTURES "/profiles/version2.profile");
   const std::string stem_ = ::testing::TempDir() + "forefetch-" + std::to_string(getpid());
   const std::string path_ = stem_ + ".profile";
   const std::string sibling_ = stem_ + "." + std::to_string(getpid()) + ".profile";
@@ -112,7 +123,7 @@ class ProfileTest : public ::testing::Test {
 
 TEST_F(ProfileTest, ChecksumIsZlibs) { EXPECT_EQ(Crc32("123456789"), 0xCBF43926U); }
 
-TEST_F(ProfileTest, WritesTheVersion1Fixture) {
+TEST_F(ProfileTest, WritesTheVersion2Fixture) {
   const auto writer = ProfileWriter::Create(path_, SampleMetadata());
   ASSERT_TRUE(writer.ok());
   std::set<std::size_t> kinds;
@@ -125,7 +136,31 @@ TEST_F(ProfileTest, WritesTheVersion1Fixture) {
   EXPECT_EQ(Contents(path_), fixture_);
 }
 
-TEST_F(ProfileTest, ReadsTheVersion1Fixture) {
+TEST_F(ProfileTest, ReadsTheVersion1FixtureWhole) {
+  const auto summary = Read(Contents(FOREFETCH_FIXTURES "/profiles/version1.profile"));
+  ASSERT_TRUE(summary.ok()) << summary.status();
+  std::string expected;
+  for (const Event& event : Version1Events()) EncodeEvent(event, expected);
+  EXPECT_EQ(seen_, expected);
+  EXPECT_TRUE(summary->complete);
+  EXPECT_EQ(summary->events, 25);
+  const auto reader = ProfileReader::Open(path_);
+  EXPECT_EQ((*reader)->version(), 1);
+  EXPECT_EQ(EncodeMetadata((*reader)->metadata()), EncodeMetadata(SampleMetadata()));
+}
+
+TEST_F(ProfileTest, OnlyVersion1MayLackAnOffset) {
+  const std::string_view far_cost = "\7\2\10\11";
+  Event event;
+  std::string_view bytes = far_cost;
+  EXPECT_EQ(EventDecoder(2).Next(bytes, event), EventDecoder::Result::kMalformed);
+  bytes = far_cost;
+  ASSERT_EQ(EventDecoder(1).Next(bytes, event), EventDecoder::Result::kEvent);
+  EXPECT_EQ(std::get<FarCost>(event).cycle_ns, 9);
+  EXPECT_EQ(std::get<FarCost>(event).offset, 0);
+}
+
+TEST_F(ProfileTest, ReadsTheVersion2Fixture) {
   const auto summary = Read(fixture_);
   ASSERT_TRUE(summary.ok()) << summary.status();
   EXPECT_EQ(seen_, events_);
@@ -161,8 +196,8 @@ TEST_F(ProfileTest, NamesWhatIsWrongWithTheInput) {
   EXPECT_THAT(ErrorOf(""), HasSubstr("is empty"));
   EXPECT_THAT(ErrorOf("#!/bin/sh\n"), HasSubstr("not a forefetch profile"));
   std::string newer = fixture_;
-  newer[kProfileMagic.size()] = 2;
-  EXPECT_THAT(ErrorOf(newer), HasSubstr("version 2"));
+  newer[kProfileMagic.size()] = 3;
+  EXPECT_THAT(ErrorOf(newer), HasSubstr("version 3 profile; this forefetch reads up to version 2"));
   EXPECT_THAT(ErrorOf(head_ + Chunk(kEventChunk, "", 0xffffffff)), HasSubstr("4 MiB limit"));
   EXPECT_THAT(ErrorOf(head_ + Chunk(kEndChunk, EncodeEnd(3))), HasSubstr("different number"));
   EXPECT_THAT(ErrorOf(fixture_ + fixture_), HasSubstr("after the end mark"));
