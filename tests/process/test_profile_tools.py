@@ -5,6 +5,7 @@ import html.parser
 import io
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import profile_bytes as p
@@ -156,6 +157,24 @@ def test_names_that_would_demangle_to_terabytes_stay_mangled(sim, tmp_path):
         events += [p.kernel_name(index, name), p.launch(0, index, index)]
     found = report(sim, p.write(tmp_path / "a", events))
     assert {kernel["name"] for kernel in found["kernels"]} == {plain, pack, "add"}
+
+
+def test_a_name_that_kills_the_demangler_spares_the_next_whatever_is_inherited(sim, tmp_path):
+    earlier = [a + b for a in ("", "1") for b in "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"][:40]
+    bomb = "_Z1f1AIiiE" + "".join(f"S_IS{n}_S{n}_E" for n in earlier)
+    events = []
+    for index, name in enumerate(["_Z3mulPf", bomb, "_Z3addPf"]):
+        events += [p.kernel_name(index, name), p.launch(0, index, index)]
+    start = (
+        "import os, signal, sys;"
+        "signal.signal(signal.SIGVTALRM, signal.SIG_IGN);"
+        "signal.signal(signal.SIGCHLD, signal.SIG_IGN);"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM]);"
+        "os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    command = (sim.command, "report", "--json", p.write(tmp_path / "a", events))
+    found = json.loads(sim.plain(sys.executable, "-c", start, *command).stdout)
+    assert {kernel["name"] for kernel in found["kernels"]} == {"mul", bomb, "add"}
 
 
 def test_trace_slices_never_overlap_on_a_track(sim, tmp_path):

@@ -1,66 +1,127 @@
 #include "tools/common/demangle.h"
 
 #include <cxxabi.h>
+#include <fcntl.h>
+#include <sys/socket.h>
 #include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
-#include <csetjmp>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <memory>
+#include <optional>
 #include <string_view>
-
-// libstdc++'s demangler, handing over its output in pieces. It allocates nothing, so it can be left
-// at any point. Only a static link has it, as the shipped command does.
-using DemangleSink = void (*)(const char* piece, std::size_t size, void* state);
-extern "C" [[gnu::weak]] int __gcclibcxx_demangle_callback(const char*, DemangleSink, void*);
+#include <utility>
 
 namespace forefetch {
 namespace {
 
-// Of CPU time. A real name takes microseconds.
+// Of CPU time, for each name. A real one takes microseconds.
 constexpr itimerval kLimit{.it_value = {.tv_usec = 100'000}};
-constexpr itimerval kNoLimit{};
-constexpr int kMaxTimeouts = 10;
+constexpr std::size_t kMaxNameBytes = std::size_t{256} << 10;
+// After this many children have died, names stay mangled.
+constexpr int kMaxDeaths = 10;
 
-struct Output {
-  std::array<char, std::size_t{256} << 10> bytes;
-  std::size_t size;
-};
-
-sigjmp_buf timed_out;
-
-void Append(const char* piece, std::size_t size, void* state) {
-  Output& out = *static_cast<Output*>(state);
-  out.size +=
-      std::string_view(piece, size).copy(out.bytes.data() + out.size, out.bytes.size() - out.size);
-}
-
-bool DemangleInTime(const char* name, Output& out) {
-  static int timeouts = 0;
-  if (timeouts == kMaxTimeouts) return false;
-  if (sigsetjmp(timed_out, 1) != 0) {
-    ++timeouts;
-    return false;
+// Calls send() or recv() until all of `size` bytes have passed.
+template <typename Call, typename Byte>
+bool Pass(Call call, int socket, Byte* bytes, std::size_t size) {
+  for (std::size_t done = 0; done < size;) {
+    const ssize_t count = call(socket, bytes + done, size - done, MSG_NOSIGNAL);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) return false;
+    done += static_cast<std::size_t>(count);
   }
-  std::signal(SIGVTALRM, [](int /*signal*/) { siglongjmp(timed_out, 1); });
-  setitimer(ITIMER_VIRTUAL, &kLimit, nullptr);
-  const int error = __gcclibcxx_demangle_callback(name, Append, &out);
-  setitimer(ITIMER_VIRTUAL, &kNoLimit, nullptr);
-  return error == 0 && out.size < out.bytes.size();
+  return true;
 }
+
+bool Send(int socket, std::string_view text) {
+  const std::size_t size = text.size();
+  return Pass(send, socket, reinterpret_cast<const char*>(&size), sizeof size) &&
+         Pass(send, socket, text.data(), size);
+}
+
+std::optional<std::string> Receive(int socket) {
+  std::size_t size = 0;
+  if (!Pass(recv, socket, reinterpret_cast<char*>(&size), sizeof size)) return std::nullopt;
+  std::string text(size, '\0');
+  if (!Pass(recv, socket, text.data(), size)) return std::nullopt;
+  return text;
+}
+
+// The child's whole life. It ends when the parent's end of the socket closes.
+[[noreturn]] void Serve(int socket) noexcept {
+  // The timer's signal must kill, however this process inherited it.
+  std::signal(SIGVTALRM, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  while (const std::optional<std::string> name = Receive(socket)) {
+    setitimer(ITIMER_VIRTUAL, &kLimit, nullptr);
+    const std::unique_ptr<char, decltype(&std::free)> whole(
+        abi::__cxa_demangle(name->c_str(), nullptr, nullptr, nullptr), &std::free);
+    const std::string_view answer = whole == nullptr ? "" : whole.get();
+    if (!Send(socket, answer.size() <= kMaxNameBytes ? answer : "")) break;
+  }
+  _exit(0);
+}
+
+// One child serves every name, and is replaced when a name kills it.
+class Demangler {
+ public:
+  Demangler() = default;
+  Demangler(const Demangler&) = delete;
+  Demangler& operator=(const Demangler&) = delete;
+  ~Demangler() { Stop(); }
+
+  std::string Ask(const std::string& name) {
+    if (deaths_ == kMaxDeaths) return "";
+    if (child_ < 0) Start();
+    if (child_ > 0 && Send(socket_, name)) {
+      if (std::optional<std::string> answer = Receive(socket_)) return *std::move(answer);
+    }
+    ++deaths_;
+    Stop();
+    return "";
+  }
+
+ private:
+  void Start() {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
+    // Were stdout or stderr closed, the socket could take its number, and with it our output.
+    socket_ = fcntl(ends[0], F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(ends[0]);
+    if (socket_ >= 0) child_ = fork();
+    if (child_ == 0) {
+      close(socket_);
+      Serve(ends[1]);
+    }
+    close(ends[1]);
+  }
+
+  void Stop() {
+    if (socket_ >= 0) {
+      shutdown(socket_, SHUT_RDWR);
+      close(std::exchange(socket_, -1));
+    }
+    while (child_ > 0 && waitpid(child_, nullptr, 0) < 0 && errno == EINTR) {
+    }
+    child_ = -1;
+  }
+
+  int socket_ = -1;
+  pid_t child_ = -1;
+  int deaths_ = 0;
+};
 
 }  // namespace
 
 std::string Demangle(const std::string& name) {
-  if (__gcclibcxx_demangle_callback == nullptr) {
-    const std::unique_ptr<char, decltype(&std::free)> whole(
-        abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr), &std::free);
-    return whole == nullptr ? "" : whole.get();
-  }
-  static Output out;
-  out.size = 0;
-  return DemangleInTime(name.c_str(), out) ? std::string(out.bytes.data(), out.size) : "";
+  static Demangler demangler;
+  return demangler.Ask(name);
 }
 
 }  // namespace forefetch

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <limits>
 #include <random>
 
@@ -18,6 +19,11 @@ TEST(NamesTest, KernelNamesAreReadable) {
             "fill<Half>");
   EXPECT_EQ(ReadableKernelName("nvjet_tst_128x8"), "nvjet_tst_128x8");
   EXPECT_EQ(ReadableKernelName("_Znot_mangled"), "_Znot_mangled");
+}
+
+TEST(NamesTest, DemanglingLeavesThisProcessesSignalsAlone) {
+  EXPECT_EQ(ReadableKernelName("_Z3addPf"), "add");
+  EXPECT_EQ(std::signal(SIGVTALRM, SIG_DFL), SIG_DFL);
 }
 
 TEST(NamesTest, TextIsValidAndInert) {
