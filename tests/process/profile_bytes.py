@@ -44,10 +44,10 @@ def chunk(kind, payload):
     return sealed(struct.pack("<III", kind, len(payload), zlib.crc32(payload))) + payload
 
 
-def head(engine="managed", rank=None, uuids=("GPU-a",), program="model"):
+def head(engine="managed", rank=None, uuids=("GPU-a",), program="model", version=2):
     devices = [("Card", 1 << 30, uuid) for uuid in uuids]
     metadata = fields(program, [], "node", 100, optional(rank), engine, 0, devices, 0, False)
-    return sealed(b"\x89FFPROF\n" + struct.pack("<I", 1)) + chunk(1, metadata)
+    return sealed(b"\x89FFPROF\n" + struct.pack("<I", version)) + chunk(1, metadata)
 
 
 def end(count):
@@ -66,22 +66,38 @@ def allocation(identity, address, size):
     return event(0, 0, identity + 1, 1, address, size, False)
 
 
+def free(time, identity):
+    return event(1, time, identity + 1)
+
+
+def tensor(time, allocation, offset, size):
+    return event(24, time, allocation + 1, offset, size)
+
+
+def tensor_free(time, allocation, offset):
+    return event(25, time, allocation + 1, offset)
+
+
+def discard(time, allocation, offset, size):
+    return event(26, time, 1, allocation + 1, offset, size)
+
+
 def kernel_name(identity, name):
     return event(2, identity + 1, name)
 
 
 def launch(time, index, kernel, uses=()):
-    """Each use is an allocation and a length."""
-    uses = [(allocation + 1, 0, length, False, False) for allocation, length in uses]
+    """Each use is an allocation, a length and, unless it is 0, an offset."""
+    uses = [(allocation + 1, sum(offset), length, 0, 0) for allocation, length, *offset in uses]
     return event(3, time, index + 1, 1, 0, kernel + 1, 0, uses)
 
 
-def move(time, allocation, size, to_host=False, cause=0, clean=False):
-    return event(4, time, time + 10, 1, allocation + 1, 0, size, to_host, cause, clean)
+def move(time, allocation, size, to_host=False, cause=0, clean=False, offset=0):
+    return event(4, time, time + 10, 1, allocation + 1, offset, size, to_host, cause, clean)
 
 
-def miss(time, index, kernel, allocation, size):
-    return event(5, time, index + 1, kernel + 1, allocation + 1, size, 0)
+def miss(time, index, kernel, allocation, size, offset=0):
+    return event(5, time, index + 1, kernel + 1, allocation + 1, size, 0, offset)
 
 
 def step(time, index):
@@ -102,8 +118,9 @@ def gpu_fault(time, address, allocation, offset, index, kernel):
     )
 
 
-def migration(time, source, destination, size, cause):
-    return event(13, time, time + 10, source + 1, destination + 1, 0, size, cause, 0, 0, 0, 0)
+def migration(time, source, destination, size, cause, allocation=None, offset=0, index=None):
+    where = (optional(allocation), offset, optional(index), 0)
+    return event(13, time, time + 10, source + 1, destination + 1, 0, size, cause, *where)
 
 
 def range_begin(time, next_launch, name):
@@ -114,8 +131,8 @@ def range_end(time, next_launch):
     return event(18, time, 1, next_launch + 1)
 
 
-def label(allocation, offset, size, text):
-    return event(19, 0, 0, size, text, allocation + 1, offset)
+def label(allocation, offset, size, text, time=0):
+    return event(19, time, 0, size, text, allocation + 1, offset)
 
 
 def all_reduce(rank, size):

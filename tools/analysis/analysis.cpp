@@ -3,49 +3,33 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "base/units.h"
+#include "tools/analysis/memory_sums.h"
 #include "tools/common/names.h"
 
 namespace forefetch {
 namespace {
 
 using tracer::kHost;
-using tracer::kNoAllocation;
 using tracer::kNoKernel;
 using tracer::kNoLaunch;
 using tracer::Source;
+using Charge = MemorySums::Charge;
 
-constexpr std::size_t kMaxTimelines = 8;
-constexpr std::size_t kMaxLabelShown = 200;
-constexpr Bytes kBlockBytes = MiB(2);
+constexpr std::size_t kMaxCharts = 8;
 constexpr const char* kCopies = "(copies and memsets)";
 
 std::uint64_t Elapsed(std::uint64_t start_ns, std::uint64_t end_ns) {
   return std::max(start_ns, end_ns) - start_ns;
 }
 
-// A planned transfer runs beside kernels that have nothing to do with it, so it is charged to the
-// kernel that makes most of its allocation's uses, found by Boyer and Moore's majority vote.
-struct Consumer {
-  tracer::KernelId kernel = kNoKernel;
-  std::uint64_t lead = 0;
-  std::uint64_t bytes_to_gpu = 0;
-  std::uint64_t bytes_to_host = 0;
-
-  void Vote(tracer::KernelId user) {
-    if (lead == 0) kernel = user;
-    lead = kernel == user ? lead + 1 : lead - 1;
-  }
-};
-
 // The second pass over one profile.
 class Pass {
  public:
-  Pass(Analysis& analysis, const ProfileIndex& index, Timeline& timeline)
+  Pass(Analysis& analysis, const ProfileIndex& index, ChartData& chart)
       : analysis_(analysis),
         index_(index),
-        timeline_(timeline),
-        process_(analysis.processes.size() - 1),
+        chart_(chart),
+        memory_(analysis, index),
         spans_(index),
         // CUPTI sees an engine's transfers too, and each must be counted once.
         moves_are_migrations_(index.metadata().engine == "managed" &&
@@ -58,6 +42,7 @@ class Pass {
   void On(const tracer::Launch& launch) {
     const Tally tally{.launches = 1, .stall_ns = launch.stall_ns};
     Count(launch.index, launch.time_ns, tally);
+    memory_.Used(launch);
     const bool kernel = launch.kind == tracer::LaunchKind::kKernel;
     const bool graph = launch.kind == tracer::LaunchKind::kGraph;
     if (!kernel) {
@@ -65,10 +50,6 @@ class Pass {
       return;
     }
     KernelRow(NameOfKernel(launch.kernel)).tally += tally;
-    for (const tracer::Use& use : launch.uses) {
-      if (Consumer* consumer = use.doubtful ? nullptr : ConsumerOf(use.allocation))
-        consumer->Vote(launch.kernel);
-    }
   }
 
   void On(const tracer::KernelRun& run) {
@@ -78,7 +59,7 @@ class Pass {
     row.tally += tally;
     row.shortest_ns = std::min(row.shortest_ns, tally.gpu_ns);
     row.longest_ns = std::max(row.longest_ns, tally.gpu_ns);
-    timeline_.AddKernel(run.time_ns, run.end_ns);
+    chart_.AddKernel(run.time_ns, run.end_ns);
   }
 
   void On(const tracer::Copy& copy) {
@@ -89,33 +70,31 @@ class Pass {
 
   void On(const tracer::GpuFault& fault) {
     const Tally tally{.gpu_faults = fault.groups};
-    Count(fault.culprit.launch, fault.time_ns, tally);
     KernelRow(fault.culprit).tally += tally;
-    Fault(fault.address, fault.place, fault.time_ns, tally);
+    Fault(fault.address, fault.place, fault.culprit.launch, fault.time_ns, tally);
   }
 
   void On(const tracer::CpuFault& fault) {
-    const Tally tally{.cpu_faults = 1};
-    Count(kNoLaunch, fault.time_ns, tally);
-    Fault(fault.address, fault.place, fault.time_ns, tally);
+    Fault(fault.address, fault.place, kNoLaunch, fault.time_ns, {.cpu_faults = 1});
   }
 
   void On(const tracer::Migration& migration) {
     const bool to_host = migration.destination == kHost;
-    const Tally tally = Paged(to_host, migration.place, migration.bytes);
-    Count(migration.culprit.launch, migration.time_ns, tally);
-    if (migration.culprit.launch != kNoLaunch || migration.culprit.kernel != kNoKernel) {
-      KernelRow(migration.culprit).tally += tally;
-    } else if (migration.cause == tracer::MigrationCause::kPrefetch) {
-      ChargeConsumer(migration.place.allocation, tally);
-    }
+    const tracer::Culprit& culprit = migration.culprit;
+    const bool caused = culprit.launch != kNoLaunch || culprit.kernel != kNoKernel;
+    const bool planned = !caused && migration.cause == tracer::MigrationCause::kPrefetch;
+    const Tally tally = Paged(to_host, migration.place, migration.bytes,
+                              index_.TimeForTensors(culprit.launch, migration.time_ns),
+                              planned ? Charge::kConsumerToo : Charge::kMemoryOnly);
+    Count(culprit.launch, migration.time_ns, tally);
+    if (caused) KernelRow(culprit).tally += tally;
     Transfer({migration.source, migration.destination, NameOf(migration.cause), Flows::kByCupti},
              migration.bytes, migration.time_ns, migration.end_ns);
-    timeline_.Mark(to_host ? Timeline::kToHost : Timeline::kToGpu, migration.address,
-                   migration.bytes, migration.time_ns);
+    chart_.Mark(to_host ? ChartData::kToHost : ChartData::kToGpu, migration.address,
+                migration.bytes, migration.time_ns);
     if (to_host != (migration.source == kHost)) {
-      timeline_.AddMigrated(static_cast<double>(migration.bytes) * (to_host ? -1 : 1),
-                            migration.time_ns);
+      chart_.AddMigrated(static_cast<double>(migration.bytes) * (to_host ? -1 : 1),
+                         migration.time_ns);
     }
   }
 
@@ -123,12 +102,12 @@ class Pass {
     if (move.clean) analysis_.bytes_found_clean += move.bytes;
     if (moves_are_migrations_) return;
     const bool to_host = move.direction == tracer::Direction::kToHost;
-    Mark(to_host ? Timeline::kToHost : Timeline::kToGpu, {move.allocation, move.offset}, move.bytes,
-         move.time_ns);
+    Mark(to_host ? ChartData::kToHost : ChartData::kToGpu, {move.allocation, move.offset},
+         move.bytes, move.time_ns);
     if (move.clean) return;
-    const Tally tally = Paged(to_host, {move.allocation, move.offset}, move.bytes);
+    const Tally tally = Paged(to_host, {move.allocation, move.offset}, move.bytes, move.time_ns,
+                              Charge::kConsumerToo);
     Count(kNoLaunch, move.time_ns, tally);
-    ChargeConsumer(move.allocation, tally);
     Transfer({to_host ? move.device : kHost, to_host ? kHost : move.device, NameOf(move.cause),
               Flows::kByEngine},
              move.bytes, move.time_ns, move.end_ns);
@@ -139,8 +118,13 @@ class Pass {
     const Tally tally{.misses = 1};
     Count(miss.launch, miss.time_ns, tally);
     KernelRow(tracer::Culprit{miss.launch, miss.kernel}).tally += tally;
-    AllocationRow(miss.allocation).tally += tally;
-    Mark(Timeline::kFault, {miss.allocation, 0}, miss.bytes, miss.time_ns);
+    memory_.Missed(miss);
+    Mark(ChartData::kFault, {miss.allocation, miss.offset}, miss.bytes, miss.time_ns);
+  }
+
+  void On(const tracer::Discard& discard) {
+    Count(kNoLaunch, discard.time_ns, {.bytes_discarded = discard.bytes});
+    memory_.Discarded(discard);
   }
 
   void On(const tracer::NcclCall& call) { flows_.Add(call); }
@@ -148,14 +132,12 @@ class Pass {
   void On(const tracer::Thrashing& /*event*/) { ++analysis_.thrashing; }
   void On(const tracer::Throttling& /*event*/) { ++analysis_.throttling; }
   void On(const tracer::RemoteMap& /*event*/) { ++analysis_.remote_maps; }
-  void On(const tracer::Residency& sample) { timeline_.SetResidency(sample); }
+  void On(const tracer::Residency& sample) { chart_.SetResidency(sample); }
 
   void Finish() {
-    for (const auto& [id, consumer] : consumers_) {
-      if (consumer.bytes_to_gpu == 0 && consumer.bytes_to_host == 0) continue;
-      KernelRow(tracer::Culprit{kNoLaunch, consumer.kernel}).tally +=
-          {.bytes_to_gpu = consumer.bytes_to_gpu, .bytes_to_host = consumer.bytes_to_host};
-    }
+    memory_.Finish([this](tracer::KernelId kernel, const Tally& tally) {
+      KernelRow(tracer::Culprit{kNoLaunch, kernel}).tally += tally;
+    });
     spans_.Finish();
     MergeSteps();
     for (const Span& range : index_.ranges()) {
@@ -187,73 +169,26 @@ class Pass {
     return KernelRow(culprit.launch != kNoLaunch ? kCopies : "(not attributed)");
   }
 
-  Consumer* ConsumerOf(tracer::AllocationId id) {
-    return index_.FindAllocation(id) == nullptr ? nullptr : &consumers_[id];
+  void Fault(std::uint64_t address, tracer::Place place, tracer::LaunchIndex culprit,
+             std::uint64_t time_ns, const Tally& tally) {
+    Count(culprit, time_ns, tally);
+    memory_.Faulted(address, place, index_.TimeForTensors(culprit, time_ns), tally);
+    chart_.Mark(ChartData::kFault, address, 1, time_ns);
   }
 
-  void ChargeConsumer(tracer::AllocationId id, const Tally& tally) {
-    Consumer* known = ConsumerOf(id);
-    Consumer& consumer = known != nullptr ? *known : consumers_[kNoAllocation];
-    consumer.bytes_to_gpu += tally.bytes_to_gpu;
-    consumer.bytes_to_host += tally.bytes_to_host;
+  Tally Paged(bool to_host, tracer::Place place, std::uint64_t bytes, std::uint64_t time_ns,
+              Charge charge) {
+    const MemorySums::Figure figure = to_host ? &Tally::bytes_to_host : &Tally::bytes_to_gpu;
+    memory_.Paged(figure, place, bytes, time_ns, charge);
+    Tally tally;
+    tally.*figure = bytes;
+    return tally;
   }
 
-  // The row for an id or an address, made by `describe` the first time.
-  template <typename Describe>
-  Analysis::Memory& MemoryRow(absl::flat_hash_map<Analysis::MemoryKey, Analysis::Memory>& table,
-                              std::uint64_t id, Describe describe) {
-    if (table.size() >= kMaxRows && !table.contains({process_, id})) id = kNoAllocation;
-    const auto [row, added] = table.try_emplace({process_, id});
-    if (added) {
-      row->second = id == kNoAllocation ? Analysis::Memory{.label = kOthers} : describe();
-      row->second.process = process_;
-    }
-    return row->second;
-  }
-
-  Analysis::Memory& AllocationRow(tracer::AllocationId id) {
-    const ProfileIndex::Extent* extent = index_.FindAllocation(id);
-    return MemoryRow(analysis_.allocations, extent == nullptr ? kNoAllocation : id, [&] {
-      Analysis::Memory row{.place = {id, 0}, .address = extent->address, .size = extent->size};
-      const ProfileIndex::Labels* labels = index_.LabelsOf(id);
-      if (labels == nullptr || labels->entries().empty()) return row;
-      row.label = CleanText(labels->entries().begin()->second.value, kMaxLabelShown);
-      const std::size_t more = labels->entries().size() - 1;
-      if (more > 0) absl::StrAppend(&row.label, " and ", more, " more");
-      return row;
-    });
-  }
-
-  void Fault(std::uint64_t address, tracer::Place place, std::uint64_t time_ns,
-             const Tally& tally) {
-    AllocationRow(place.allocation).tally += tally;
-    const std::string_view label = index_.LabelAt(place);
-    if (!label.empty()) RowOf(analysis_.labels, label, kOthers) += tally;
-    MemoryRow(analysis_.fault_blocks, RoundDown(address, kBlockBytes), [&] {
-      return Analysis::Memory{
-          .place = place, .address = address, .label = CleanText(label, kMaxLabelShown)};
-    }).tally += tally;
-    timeline_.Mark(Timeline::kFault, address, 1, time_ns);
-  }
-
-  // Charges paged bytes to their allocation and labels.
-  Tally Paged(bool to_host, tracer::Place place, std::uint64_t bytes) {
-    const auto tally = [to_host](std::uint64_t part) {
-      return to_host ? Tally{.bytes_to_host = part} : Tally{.bytes_to_gpu = part};
-    };
-    AllocationRow(place.allocation).tally += tally(bytes);
-    if (const ProfileIndex::Labels* labels = index_.LabelsOf(place.allocation)) {
-      labels->ForEachOverlap(place.offset, bytes, [&](const std::string& text, std::uint64_t part) {
-        RowOf(analysis_.labels, text, kOthers) += tally(part);
-      });
-    }
-    return tally(bytes);
-  }
-
-  void Mark(Timeline::Layer layer, tracer::Place place, std::uint64_t bytes,
+  void Mark(ChartData::Layer layer, tracer::Place place, std::uint64_t bytes,
             std::uint64_t time_ns) {
     if (const ProfileIndex::Extent* extent = index_.FindAllocation(place.allocation)) {
-      timeline_.Mark(layer, extent->address + place.offset, bytes, time_ns);
+      chart_.Mark(layer, extent->address + place.offset, bytes, time_ns);
     }
   }
 
@@ -262,8 +197,7 @@ class Pass {
     flows_.Add(route, bytes);
     const bool to_host = route.to == kHost;
     if (to_host != (route.from == kHost)) {
-      timeline_.AddTransfer(to_host ? Timeline::kToHost : Timeline::kToGpu, bytes, start_ns,
-                            end_ns);
+      chart_.AddTransfer(to_host ? ChartData::kToHost : ChartData::kToGpu, bytes, start_ns, end_ns);
     }
   }
 
@@ -284,13 +218,12 @@ class Pass {
 
   Analysis& analysis_;
   const ProfileIndex& index_;
-  Timeline& timeline_;
-  std::size_t process_;
+  ChartData& chart_;
+  MemorySums memory_;
   SpanSums spans_;
   bool moves_are_migrations_;
   bool moves_are_copies_;
   Flows flows_;
-  absl::flat_hash_map<tracer::AllocationId, Consumer> consumers_;
 };
 
 }  // namespace
@@ -304,17 +237,19 @@ absl::Status Analysis::Add(const std::string& path) {
   processes.push_back(
       {path, name, metadata, index->summary(), index->duration_ns(), index->allocations().size()});
   warnings.insert(warnings.end(), index->warnings().begin(), index->warnings().end());
+  has_tensors = has_tensors || index->has_tensors();
+  tensors_made += index->tensors_made();
 
-  Timeline timeline(*index, name);
-  timeline.has_kernels = index->Recorded(Source::kGpuTimes);
-  timeline.has_residency = index->Recorded(Source::kMoves) || index->Recorded(Source::kFaults);
-  timeline.has_link = timeline.has_residency || timeline.has_kernels;
-  Pass pass(*this, *index, timeline);
+  ChartData chart(*index, name);
+  chart.has_kernels = index->Recorded(Source::kGpuTimes);
+  chart.has_residency = index->Recorded(Source::kMoves) || index->Recorded(Source::kFaults);
+  chart.has_link = chart.has_residency || chart.has_kernels;
+  Pass pass(*this, *index, chart);
   absl::Status status = index->Read("Summing", [&pass](const tracer::Event& event) {
     std::visit([&pass](const auto& concrete) { pass.On(concrete); }, event);
   });
   pass.Finish();
-  if (timelines.size() < kMaxTimelines) timelines.push_back(std::move(timeline));
+  if (charts.size() < kMaxCharts) charts.push_back(std::move(chart));
   return status;
 }
 

@@ -9,8 +9,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
+#include "tools/analysis/chart_data.h"
 #include "tools/analysis/tally.h"
-#include "tools/analysis/timeline.h"
 #include "tools/analysis/traffic.h"
 
 namespace forefetch {
@@ -29,14 +29,15 @@ struct Analysis {
     std::uint64_t shortest_ns = std::numeric_limits<std::uint64_t>::max();
     std::uint64_t longest_ns = 0;
   };
-  // An allocation, or a 2 MiB block that faulted.
+  // An allocation, a series of tensors, or a 2 MiB block that faulted.
   struct Memory {
     std::size_t process = 0;
     tracer::Place place;
     std::uint64_t address = 0;
     std::uint64_t size = 0;
     std::string label;
-    Tally tally;
+    Tally tally;             // For tensors, `launches` are those that named them.
+    std::uint64_t made = 0;  // How many tensors.
   };
   struct Period {
     std::string name;
@@ -45,6 +46,7 @@ struct Analysis {
     Tally tally;
   };
   using MemoryKey = std::pair<std::size_t, std::uint64_t>;  // A process, and an id or an address.
+  using MemoryTable = absl::flat_hash_map<MemoryKey, Memory>;
 
   // Reads a profile twice and merges it in. Memory stays bounded: a full table's further rows are
   // summed into one.
@@ -55,17 +57,20 @@ struct Analysis {
 
   std::vector<Process> processes;
   std::vector<std::string> warnings;
-  std::vector<Timeline> timelines;  // Of the first few processes.
+  std::vector<ChartData> charts;  // Of the first few processes.
 
   Tally total;
+  bool has_tensors = false;  // Whether any profile has a tensor or a discard.
+  std::uint64_t tensors_made = 0;
   std::uint64_t bytes_found_clean = 0;
   std::uint64_t thrashing = 0;
   std::uint64_t throttling = 0;
   std::uint64_t remote_maps = 0;
 
   absl::flat_hash_map<std::string, Kernel> kernels;
-  absl::flat_hash_map<MemoryKey, Memory> allocations;
-  absl::flat_hash_map<MemoryKey, Memory> fault_blocks;
+  MemoryTable allocations;
+  MemoryTable tensors;
+  MemoryTable fault_blocks;
   absl::flat_hash_map<std::string, Tally> labels;
   std::vector<Period> steps;  // Merged by position; a duration is the slowest process's.
   bool steps_are_ranges = false;

@@ -1,6 +1,7 @@
 #include "tools/analysis/profile_index.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -13,6 +14,8 @@ namespace forefetch {
 namespace {
 
 constexpr std::size_t kMaxAllocations = std::size_t{1} << 19;
+constexpr std::size_t kMaxTensors = std::size_t{1} << 21;
+constexpr std::size_t kMaxLaunchTimes = std::size_t{1} << 22;
 constexpr std::size_t kMaxKernels = std::size_t{1} << 16;
 constexpr std::size_t kMaxSpans = std::size_t{1} << 16;
 constexpr std::size_t kMaxNameBytes = MiB(32);
@@ -43,6 +46,8 @@ absl::StatusOr<ProfileIndex> ProfileIndex::Build(const std::string& path) {
   if (!summary.ok()) return summary.status();
   index.summary_ = *std::move(summary);
   index.CloseSpans();
+  index.NumberTensors();
+  std::ranges::sort(index.launch_times_);
 
   if (!index.summary_.complete) index.warnings_.push_back(index.summary_.warning);
   if (index.summary_.dropped > 0) {
@@ -61,14 +66,26 @@ const ProfileIndex::Extent* ProfileIndex::FindAllocation(tracer::AllocationId id
   return FindOrNull(allocations_, id);
 }
 
-const ProfileIndex::Labels* ProfileIndex::LabelsOf(tracer::AllocationId id) const {
-  return FindOrNull(labels_, id);
+std::uint64_t ProfileIndex::TimeForTensors(tracer::LaunchIndex culprit,
+                                           std::uint64_t time_ns) const {
+  const auto launch = std::ranges::lower_bound(launch_times_, std::pair(culprit, std::uint64_t{0}));
+  return launch != launch_times_.end() && launch->first == culprit ? launch->second : time_ns;
 }
 
-std::string_view ProfileIndex::LabelAt(tracer::Place place) const {
-  const Labels* labels = LabelsOf(place.allocation);
-  const std::string* text = labels == nullptr ? nullptr : labels->Find(place.offset);
+const ProfileIndex::Labels* ProfileIndex::LabelsOf(tracer::AllocationId id,
+                                                   const TensorIndex::Life* tensor) const {
+  const Labels* own = FindOrNull(tensor_labels_, tensor);
+  return own != nullptr ? own : FindOrNull(allocation_labels_, id);
+}
+
+std::string_view ProfileIndex::LabelAt(tracer::Place place, const TensorIndex::Life* tensor) const {
+  const Labels* labels = LabelsOf(place.allocation, tensor);
+  const std::string_view* text = labels == nullptr ? nullptr : labels->Find(place.offset);
   return text == nullptr ? std::string_view() : *text;
+}
+
+const ProfileIndex::Labels* ProfileIndex::AllLabelsIn(tracer::AllocationId id) const {
+  return FindOrNull(all_labels_, id);
 }
 
 std::string_view ProfileIndex::KernelName(tracer::KernelId id) const {
@@ -82,6 +99,18 @@ void ProfileIndex::Note(const tracer::Allocation& allocation) {
   allocations_.try_emplace(allocation.id, Extent{allocation.address, allocation.size});
 }
 
+void ProfileIndex::Note(const tracer::Tensor& tensor) {
+  if (tensors_.Add(tensor, HasRoom(tensors_.lives().size(), kMaxTensors, "tensors"))) {
+    ++tensors_made_;
+  }
+}
+
+void ProfileIndex::Note(const tracer::Launch& launch) {
+  if (tensors_made_ == 0 || launch.index == tracer::kNoLaunch) return;
+  if (launch_times_.size() < kMaxLaunchTimes)
+    launch_times_.emplace_back(launch.index, launch.time_ns);
+}
+
 void ProfileIndex::Note(const tracer::KernelName& kernel) {
   if (kernels_.contains(kernel.id) || !HasRoom(kernels_.size(), kMaxKernels, "kernels")) return;
   std::string name = ReadableKernelName(kernel.name);
@@ -92,10 +121,15 @@ void ProfileIndex::Note(const tracer::KernelName& kernel) {
 void ProfileIndex::Note(const tracer::Label& label) {
   if (label.text.empty() || label.place.allocation == tracer::kNoAllocation) return;
   if (!HasRoom(label_count_++, tracer::kMaxLabels, "labels")) return;
-  std::string text = CleanText(label.text, tracer::kMaxLabelBytes);
-  if (HasRoomForText(text.size())) {
-    labels_[label.place.allocation].Set(label.place.offset, label.size, std::move(text));
-  }
+  std::string clean = CleanText(label.text, tracer::kMaxLabelBytes);
+  if (!HasRoomForText(clean.size())) return;
+  const std::string_view text = *label_texts_.insert(std::move(clean)).first;
+  const auto [id, offset] = label.place;
+  const TensorIndex::Life* tensor = tensors_.Find(label.place, label.time_ns);
+  const bool inside =
+      tensor != nullptr && label.size <= tensor->size - (offset - tensor->place.offset);
+  (inside ? tensor_labels_[tensor] : allocation_labels_[id]).Set(offset, label.size, text);
+  all_labels_[id].Set(offset, label.size, text);
 }
 
 void ProfileIndex::Note(const tracer::Step& step) {
@@ -161,6 +195,19 @@ void ProfileIndex::CloseSpans() {
     steps_[i - 1].end_launch = steps_[i].first_launch;
   }
   steps_.back().end_ns = end_ns_;
+}
+
+void ProfileIndex::NumberTensors() {
+  using Key = std::tuple<tracer::AllocationId, std::uint64_t, std::uint64_t, std::string_view>;
+  absl::flat_hash_map<Key, std::uint64_t> numbers;
+  for (TensorIndex::Life& tensor : tensors_.lives()) {
+    const Labels* labels = FindOrNull(tensor_labels_, &tensor);
+    const std::string_view label = labels != nullptr ? labels->entries().begin()->second.value : "";
+    const Key key(tensor.place.allocation, tensor.place.offset, tensor.size, label);
+    tensor.number = numbers.try_emplace(key, series_.size()).first->second;
+    if (tensor.number == series_.size()) series_.push_back({&tensor, 0});
+    ++series_[tensor.number].count;
+  }
 }
 
 }  // namespace forefetch

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "tools/analysis/profile_index.h"
@@ -22,6 +23,7 @@ auto& RowOf(Map& map, const Key& key, const Overflow& overflow) {
 #define FOREFETCH_TALLY(X) \
   X(launches)              \
   X(kernel_runs)           \
+  X(bytes_discarded)       \
   X(gpu_ns) X(gpu_faults) X(cpu_faults) X(misses) X(stall_ns) X(bytes_to_gpu) X(bytes_to_host)
 
 struct Tally {
@@ -42,6 +44,13 @@ struct Tally {
     return *this;
   }
 };
+
+// What a table ranks its rows by, the highest first.
+inline auto Harm(const Tally& tally) {
+  return std::tuple(tally.gpu_faults + tally.cpu_faults + tally.misses,
+                    tally.bytes_to_gpu + tally.bytes_to_host, tally.bytes_discarded, tally.gpu_ns,
+                    tally.launches);
+}
 
 // Sums tallies over a profile's steps and ranges. They may nest and overlap, so an event is added
 // once, between two neighbouring span edges, and a span is then a difference of running totals.

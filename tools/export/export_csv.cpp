@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view kHeadings =
     "kind,time_ns,duration_ns,device,address,allocation,offset,bytes,count,launch,kernel,access,"
-    "cause,source,destination,stream,label,detail\n";
+    "cause,source,destination,stream,label,detail";
 
 void AppendText(std::string& line, std::string_view text) {
   line += ',';
@@ -41,7 +41,7 @@ std::optional<std::uint64_t> If(bool known, std::uint64_t value) {
 }  // namespace
 
 absl::Status ExportCsv(const ProfileIndex& index, std::FILE* file) {
-  Put(file, kHeadings);
+  Put(file, absl::StrCat(kHeadings, index.has_tensors() ? ",tensor\n" : "\n"));
   std::string line;
   return ForEachRow(index, [&](const EventRow& row) {
     const bool placed = row.place.allocation != tracer::kNoAllocation;
@@ -62,6 +62,7 @@ absl::Status ExportCsv(const ProfileIndex& index, std::FILE* file) {
     AppendNumber(line, row.lane);
     AppendText(line, row.label);
     AppendText(line, row.detail);
+    if (index.has_tensors()) AppendNumber(line, row.tensor);
     Put(file, line += '\n');
   });
 }

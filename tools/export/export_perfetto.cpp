@@ -56,6 +56,7 @@ std::string Arguments(const EventRow& row) {
     add("allocation", row.place.allocation);
     add("offset", row.place.offset);
   }
+  if (row.tensor) add("tensor", *row.tensor);
   if (row.bytes) add("bytes", *row.bytes);
   if (row.count) add("count", *row.count);
   if (row.launch != tracer::kNoLaunch) add("launch", row.launch);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <queue>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -70,6 +71,15 @@ EventRow Describe(const tracer::Allocation& e) {
           .detail = e.program_managed ? "the program's own managed memory" : ""};
 }
 EventRow Describe(const tracer::Free& e) { return {.kind = "free", .place = {e.id, 0}}; }
+EventRow Describe(const tracer::Tensor& e) {
+  return {.kind = "tensor", .place = {e.allocation, e.offset}, .bytes = e.size};
+}
+EventRow Describe(const tracer::TensorFree& e) {
+  return {.kind = "tensor_free", .place = {e.allocation, e.offset}};
+}
+EventRow Describe(const tracer::Discard& e) {
+  return {.kind = "discard", .place = {e.allocation, e.offset}};
+}
 EventRow Describe(const tracer::Launch& e) {
   EventRow row{
       .kind = "launch", .duration_ns = e.stall_ns, .launch = e.index, .cause = NameOf(e.kind)};
@@ -90,11 +100,11 @@ EventRow Describe(const tracer::Move& e) {
           .destination = to_host ? kHost : e.device};
 }
 EventRow Describe(const tracer::Miss& e) {
-  return {.kind = "miss", .duration_ns = e.stall_ns, .place = {e.allocation, 0}};
+  return {.kind = "miss", .duration_ns = e.stall_ns, .place = {e.allocation, e.offset}};
 }
 EventRow Describe(const tracer::Step& /*e*/) { return {.kind = "step"}; }
 EventRow Describe(const tracer::FarCost& e) {
-  return {.kind = "far_cost", .duration_ns = e.cycle_ns, .place = {e.allocation, 0}};
+  return {.kind = "far_cost", .duration_ns = e.cycle_ns, .place = {e.allocation, e.offset}};
 }
 EventRow Describe(const tracer::Link& e) {
   return {.kind = "link",
@@ -151,6 +161,31 @@ void CopyTimeAndWork(const T& e, const ProfileIndex& index, EventRow& row) {
   if constexpr (requires { e.culprit; }) CopyTimeAndWork(e.culprit, index, row);
 }
 
+template <typename T, typename... Kinds>
+constexpr bool kIsAny = (std::is_same_v<T, Kinds> || ...);
+
+// The part of the row's place that says which tensor and label it has.
+template <typename T>
+TensorIndex::Part MainPart(const T& e, const EventRow& row, const ProfileIndex& index) {
+  using Match = TensorIndex::Match;
+  TensorIndex::Part main{nullptr, row.place, 0};
+  if constexpr (kIsAny<T, tracer::Allocation, tracer::Free>) return main;
+
+  std::uint64_t time_ns = index.end_ns();
+  if constexpr (requires { e.time_ns; }) time_ns = e.time_ns;
+  if constexpr (requires { e.culprit; }) time_ns = index.TimeForTensors(e.culprit.launch, time_ns);
+  // The next tensor may take its place in the same instant.
+  if constexpr (kIsAny<T, tracer::TensorFree>) --time_ns;
+  const bool range = kIsAny<T, tracer::Move, tracer::Migration, tracer::Discard>;
+  const Match match =
+      kIsAny<T, tracer::Discard, tracer::FarCost> ? Match::kLiveOrFreed : Match::kLive;
+  index.tensors().ForEachPart(row.place, range ? row.bytes.value_or(1) : 1, time_ns, match,
+                              [&main](const TensorIndex::Part& part) {
+                                if (part.tensor != nullptr && part.bytes > main.bytes) main = part;
+                              });
+  return main;
+}
+
 template <typename T>
 EventRow MakeRow(const T& e, const ProfileIndex& index) {
   EventRow row = Describe(e);
@@ -167,7 +202,9 @@ EventRow MakeRow(const T& e, const ProfileIndex& index) {
   }
   const ProfileIndex::Extent* extent = index.FindAllocation(row.place.allocation);
   if (extent != nullptr && !row.address) row.address = extent->address + row.place.offset;
-  row.label = index.LabelAt(row.place);
+  const TensorIndex::Part part = MainPart(e, row, index);
+  if (part.tensor != nullptr) row.tensor = part.tensor->number;
+  row.label = index.LabelAt(part.place, part.tensor);
   return row;
 }
 

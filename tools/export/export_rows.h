@@ -22,6 +22,7 @@ struct EventRow {
   std::optional<std::uint32_t> lane;  // A stream, or for a range its thread.
   std::optional<std::uint64_t> address;
   tracer::Place place;
+  std::optional<std::uint64_t> tensor;  // Its number. For a range, of the one with most of it.
   std::optional<std::uint64_t> bytes;
   std::optional<std::uint64_t> count;
   tracer::LaunchIndex launch = tracer::kNoLaunch;

@@ -21,11 +21,21 @@ class LoopFilter {
       ticks_[launch.index] = tick;
       kernels_.insert(launch.kernel);
     }
-    for (const auto& allocation : scenario.device().allocations) allocations_.insert(allocation.id);
   }
 
-  void operator()(const tracer::Allocation& event) { Keep(allocations_.contains(event.id), event); }
+  void operator()(const tracer::Allocation& event) {
+    if (event.device != scenario_.ordinal() || event.program_managed || event.size == 0) return;
+    Keep(allocations_.insert(event.id).second, event);
+  }
   void operator()(const tracer::Free& event) { Keep(allocations_.contains(event.id), event); }
+  // Like an allocation, a tensor is known by its rank among the live ones of its size, which
+  // depends on every one before it.
+  void operator()(const tracer::Tensor& event) {
+    Keep(allocations_.contains(event.allocation), event);
+  }
+  void operator()(const tracer::TensorFree& event) {
+    Keep(allocations_.contains(event.allocation), event);
+  }
   void operator()(const tracer::KernelName& event) { Keep(kernels_.contains(event.id), event); }
   void operator()(tracer::KernelRun run) {
     const auto tick = ticks_.find(run.launch);
@@ -97,8 +107,9 @@ absl::Status WriteCompactProfile(const Scenario& scenario, const Plan& plan, Byt
   if (!summary.ok()) return summary.status();
   for (const Plan::Unit& unit : plan.units) {
     if (unit.placement != Placement::kFar) continue;
-    (*writer)->Add(tracer::FarCost{scenario.device().OriginOf(unit.id).allocation,
-                                   static_cast<std::uint64_t>(unit.far_ns)});
+    const RecordedDevice::Origin origin = scenario.device().OriginOf(unit.id);
+    (*writer)->Add(
+        tracer::FarCost{origin.allocation, static_cast<std::uint64_t>(unit.far_ns), origin.offset});
   }
   return (*writer)->Finish();
 }

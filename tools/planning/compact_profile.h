@@ -1,4 +1,4 @@
-// The small profile that `plan -o` writes: the allocations, and one repetition of the main loop.
+// The small profile that `plan -o` writes: allocations, tensors and one repetition of the loop.
 #pragma once
 
 #include <string>

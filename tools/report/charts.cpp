@@ -19,11 +19,11 @@ constexpr int kLeft = 112;
 constexpr int kTop = 8;
 constexpr int kBottom = 20;
 constexpr int kRight = 28;
-constexpr int kWidth = kCell * static_cast<int>(Timeline::kColumns);
+constexpr int kWidth = kCell * static_cast<int>(ChartData::kColumns);
 constexpr int kSeriesHeight = 64;
 constexpr int kTimeTicks = 8;
 constexpr std::size_t kMaxStepLines = 100;
-constexpr std::array<const char*, Timeline::kLayerCount> kLayerClass{"out", "in", "fault"};
+constexpr std::array<const char*, ChartData::kLayerCount> kLayerClass{"out", "in", "fault"};
 
 struct Figure {
   std::string caption;
@@ -33,7 +33,7 @@ struct Figure {
   std::string shapes;
 };
 
-std::string Draw(const Timeline& timeline, const Figure& figure) {
+std::string Draw(const ChartData& chart, const Figure& figure) {
   std::string out =
       absl::StrFormat(R"(<figure><figcaption>%s</figcaption><svg role="img" viewBox="%d %d %d %d">)"
                       R"(<rect width="%d" height="%d"/>)",
@@ -48,18 +48,18 @@ std::string Draw(const Timeline& timeline, const Figure& figure) {
   for (int i = 0; i <= kTimeTicks; ++i) {
     absl::StrAppendFormat(&out, R"(<text x="%d" y="%d" text-anchor="middle">%s</text>)",
                           kWidth * i / kTimeTicks, figure.height + 15,
-                          i == 0 ? "0" : FormatDuration(timeline.duration_ns() / kTimeTicks * i));
+                          i == 0 ? "0" : FormatDuration(chart.duration_ns() / kTimeTicks * i));
   }
   return absl::StrCat(out, figure.shapes, "</svg></figure>\n");
 }
 
 // Each run of marked cells in a row is one rectangle.
-std::string Cells(const Timeline::Grid& grid, const char* style) {
+std::string Cells(const ChartData::Grid& grid, const char* style) {
   std::string path;
   for (std::size_t row = 0; row < grid.size(); ++row) {
-    for (std::size_t column = 0; column < Timeline::kColumns; ++column) {
+    for (std::size_t column = 0; column < ChartData::kColumns; ++column) {
       const std::size_t first = column;
-      while (column < Timeline::kColumns && grid.at(row)[column]) ++column;
+      while (column < ChartData::kColumns && grid.at(row)[column]) ++column;
       if (column == first) continue;
       absl::StrAppendFormat(&path, "M%d %dH%dv%dH%dz", first * kCell,
                             (grid.size() - 1 - row) * kCell, column * kCell, kCell, first * kCell);
@@ -68,7 +68,7 @@ std::string Cells(const Timeline::Grid& grid, const char* style) {
   return path.empty() ? "" : absl::StrFormat(R"(<path class="%s" d="%s"/>)", style, path);
 }
 
-std::string Area(const Timeline::Series& series, double top, const char* style) {
+std::string Area(const ChartData::Series& series, double top, const char* style) {
   std::string path = absl::StrCat("M0 ", kSeriesHeight);
   for (const double value : series) {
     absl::StrAppendFormat(&path, "V%.1fh%d", kSeriesHeight * (1 - (value / top)), kCell);
@@ -76,40 +76,39 @@ std::string Area(const Timeline::Series& series, double top, const char* style) 
   return absl::StrFormat(R"(<path class="area %s" d="%sV%dz"/>)", style, path, kSeriesHeight);
 }
 
-std::string AddressFigure(const Timeline& timeline) {
-  constexpr int kHeight = kCell * static_cast<int>(Timeline::kRows);
+std::string AddressFigure(const ChartData& chart) {
+  constexpr int kHeight = kCell * static_cast<int>(ChartData::kRows);
   std::string shapes;
-  for (const auto layer : {Timeline::kToHost, Timeline::kToGpu, Timeline::kFault}) {
-    shapes += Cells(timeline.grid(layer), kLayerClass.at(layer));
+  for (const auto layer : {ChartData::kToHost, ChartData::kToGpu, ChartData::kFault}) {
+    shapes += Cells(chart.grid(layer), kLayerClass.at(layer));
   }
   if (shapes.empty()) {
     return "<p class=dim>No fault or move was seen, so there is no address chart.</p>\n";
   }
-  const bool steps =
-      !timeline.step_columns().empty() && timeline.step_columns().size() <= kMaxStepLines;
+  const bool steps = !chart.step_columns().empty() && chart.step_columns().size() <= kMaxStepLines;
   if (steps) {
-    for (const std::size_t column : timeline.step_columns()) {
+    for (const std::size_t column : chart.step_columns()) {
       absl::StrAppendFormat(&shapes, R"(<line class="mark" x1="%d" x2="%d" y2="%d"/>)",
                             column * kCell, column * kCell, kHeight);
     }
   }
-  const auto address = [&timeline](double share) {
+  const auto address = [&chart](double share) {
     return FormatAddress(
-        timeline.AddressAt(Saturated(share * static_cast<double>(timeline.address_bytes()))));
+        chart.AddressAt(Saturated(share * static_cast<double>(chart.address_bytes()))));
   };
-  return Draw(timeline, {absl::StrCat("Address against time<span class='key in'>to GPU</span>"
-                                      "<span class='key out'>off GPU</span>"
-                                      "<span class='key fault'>fault or miss</span><span>",
-                                      FormatBytes(timeline.address_bytes()), ", gaps left out",
-                                      steps ? "; dashed lines start steps" : "", "</span>"),
-                         kHeight, 4, address, shapes});
+  return Draw(chart, {absl::StrCat("Address against time<span class='key in'>to GPU</span>"
+                                   "<span class='key out'>off GPU</span>"
+                                   "<span class='key fault'>fault or miss</span><span>",
+                                   FormatBytes(chart.address_bytes()), ", gaps left out",
+                                   steps ? "; dashed lines start steps" : "", "</span>"),
+                      kHeight, 4, address, shapes});
 }
 
-std::string ResidencyFigure(const Timeline& timeline) {
-  const Timeline::Series levels = timeline.ResidentBytes();
-  const auto budget = static_cast<double>(timeline.budget());
+std::string ResidencyFigure(const ChartData& chart) {
+  const ChartData::Series levels = chart.ResidentBytes();
+  const auto budget = static_cast<double>(chart.budget());
   const double top = std::max({std::ranges::max(levels), budget, 1.0});
-  std::string caption = absl::StrCat("Residency<span>", timeline.residency_from_engine()
+  std::string caption = absl::StrCat("Residency<span>", chart.residency_from_engine()
                                                             ? "GPU memory held by the engine"
                                                             : "net bytes migrated in");
   std::string shapes = Area(levels, top, "level");
@@ -119,20 +118,19 @@ std::string ResidencyFigure(const Timeline& timeline) {
                           y);
     caption += "; the dashed line is the budget";
   }
-  return Draw(timeline,
-              {caption + "</span>", kSeriesHeight, 2,
-               [top](double share) { return FormatBytes(Saturated(share * top)); }, shapes});
+  return Draw(chart, {caption + "</span>", kSeriesHeight, 2,
+                      [top](double share) { return FormatBytes(Saturated(share * top)); }, shapes});
 }
 
-std::string LinkFigure(const Timeline& timeline) {
-  const Timeline::Series in = timeline.BytesPerSecond(Timeline::kToGpu);
-  const Timeline::Series out = timeline.BytesPerSecond(Timeline::kToHost);
+std::string LinkFigure(const ChartData& chart) {
+  const ChartData::Series in = chart.BytesPerSecond(ChartData::kToGpu);
+  const ChartData::Series out = chart.BytesPerSecond(ChartData::kToHost);
   const double top = std::max({std::ranges::max(in), std::ranges::max(out), 1.0});
   // One direction rises from the middle, and the other hangs from it.
   const std::string shapes = absl::StrFormat(
       R"svg(<g transform="scale(1 .5)">%s</g><g transform="matrix(1 0 0 -.5 0 %d)">%s</g>)svg",
       Area(in, top, "in"), kSeriesHeight, Area(out, top, "out"));
-  return Draw(timeline,
+  return Draw(chart,
               {"Link use<span class='key in'>to GPU</span><span class='key out'>to host</span>",
                kSeriesHeight, 2,
                [top](double share) {
@@ -143,18 +141,17 @@ std::string LinkFigure(const Timeline& timeline) {
 
 }  // namespace
 
-std::string DrawCharts(const Timeline& timeline) {
+std::string DrawCharts(const ChartData& chart) {
   const auto missing = [](const char* what) {
     return absl::StrCat("<p class=dim>", what, " was not recorded.</p>\n");
   };
   const auto percent = [](double share) { return absl::StrCat(Saturated(share * 100), "%"); };
-  return absl::StrCat(timeline.has_residency ? AddressFigure(timeline) + ResidencyFigure(timeline)
-                                             : missing("Paging"),
-                      timeline.has_link ? LinkFigure(timeline) : missing("Link use"),
-                      timeline.has_kernels
-                          ? Draw(timeline, {"Kernels running", kSeriesHeight, 2, percent,
-                                            Area(timeline.GpuBusyPercent(), 100, "busy")})
-                          : missing("GPU time"));
+  return absl::StrCat(
+      chart.has_residency ? AddressFigure(chart) + ResidencyFigure(chart) : missing("Paging"),
+      chart.has_link ? LinkFigure(chart) : missing("Link use"),
+      chart.has_kernels ? Draw(chart, {"Kernels running", kSeriesHeight, 2, percent,
+                                       Area(chart.GpuBusyPercent(), 100, "busy")})
+                        : missing("GPU time"));
 }
 
 }  // namespace forefetch

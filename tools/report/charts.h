@@ -1,13 +1,13 @@
-// A timeline's charts, as inline SVG.
+// A run's charts, as inline SVG.
 #pragma once
 
 #include <string>
 
-#include "tools/analysis/timeline.h"
+#include "tools/analysis/chart_data.h"
 
 namespace forefetch {
 
 // A run of HTML figures, in the classes of report_html.cpp's style sheet. None holds users' text.
-std::string DrawCharts(const Timeline& timeline);
+std::string DrawCharts(const ChartData& chart);
 
 }  // namespace forefetch

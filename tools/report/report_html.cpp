@@ -95,6 +95,7 @@ std::string RenderHtml(const Analysis& analysis, const Report& report, std::size
   const Table& totals = report.totals;
   out += "<dl>";
   for (std::size_t i = 0; i < totals.columns.size(); ++i) {
+    if (totals.columns[i].heading == nullptr) continue;
     const bool recorded = totals.rows[0][i] != Table::Cell();
     absl::StrAppend(&out, "<div><dt>", totals.columns[i].heading,
                     recorded ? "<dd>" + totals.Format(0, i) : "<dd class=dim>not recorded",
@@ -104,12 +105,12 @@ std::string RenderHtml(const Analysis& analysis, const Report& report, std::size
   for (const std::string& note : report.notes) {
     absl::StrAppend(&out, "<p class=dim>", Escape(note), "</p>\n");
   }
-  for (const Timeline& timeline : analysis.timelines) {
-    if (analysis.processes.size() > 1) absl::StrAppend(&out, "<h2>", timeline.title(), "</h2>\n");
-    out += DrawCharts(timeline);
+  for (const ChartData& chart : analysis.charts) {
+    if (analysis.processes.size() > 1) absl::StrAppend(&out, "<h2>", chart.title(), "</h2>\n");
+    out += DrawCharts(chart);
   }
-  if (analysis.timelines.size() < analysis.processes.size()) {
-    absl::StrAppend(&out, "<p class=dim>Charts show the first ", analysis.timelines.size(),
+  if (analysis.charts.size() < analysis.processes.size()) {
+    absl::StrAppend(&out, "<p class=dim>Charts show the first ", analysis.charts.size(),
                     " processes. Tables sum all of them.</p>\n");
   }
   for (const Table& table : report.tables) out += DrawTable(table, top);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -68,11 +67,22 @@ class Rows {
         .Add("bytes_to_host", "to host", Unit::kBytes, Known(paged, tally.bytes_to_host));
   }
 
-  Rows& Where(const Analysis::Memory& memory) {
+  // A figure that only a profile with tensors has. Without one, it is in JSON only, as null.
+  Rows& WithTensors(const char* key, const char* heading, Unit unit, std::uint64_t value) {
+    const bool known = analysis_.has_tensors;
+    return Add(key, known ? heading : nullptr, unit, Known(known, value));
+  }
+
+  Rows& Discards(const Tally& tally) {
+    return WithTensors("bytes_discarded", "discarded", Unit::kBytes, tally.bytes_discarded);
+  }
+
+  Rows& Where(const Analysis::Memory& memory, bool show_address = true) {
     const bool allocated = memory.place.allocation != tracer::kNoAllocation;
     return Add("process", analysis_.processes.size() > 1 ? "process" : nullptr, Unit::kText,
                analysis_.processes[memory.process].name)
-        .Add("address", "address", Unit::kAddress, Known(memory.address != 0, memory.address))
+        .Add("address", show_address ? "address" : nullptr, Unit::kAddress,
+             Known(memory.address != 0, memory.address))
         .Add("allocation", "allocation", Unit::kId, Known(allocated, memory.place.allocation));
   }
 
@@ -99,11 +109,6 @@ auto Ranked(const Map& map, Weight weight) {
     return left != right ? left > right : a->first < b->first;
   });
   return entries;
-}
-
-auto Harm(const Tally& tally) {
-  return std::tuple(tally.gpu_faults + tally.cpu_faults + tally.misses,
-                    tally.bytes_to_gpu + tally.bytes_to_host, tally.gpu_ns, tally.launches);
 }
 
 constexpr auto kRowHarm = [](const auto& row) { return Harm(row.tally); };
@@ -141,6 +146,8 @@ Table Totals(const Analysis& analysis) {
       .Paging(total)
       .Add("bytes_found_clean", "found clean", Unit::kBytes, Source::kMoves,
            analysis.bytes_found_clean)
+      .Discards(total)
+      .WithTensors("tensors", "tensors", Unit::kCount, analysis.tensors_made)
       .Add("thrashing", "thrashing", Unit::kCount, Source::kFaults, analysis.thrashing)
       .Add("throttling", "throttling", Unit::kCount, Source::kFaults, analysis.throttling)
       .Add("remote_maps", "remote maps", Unit::kCount, Source::kFaults, analysis.remote_maps);
@@ -168,6 +175,29 @@ Table Kernels(const Analysis& analysis) {
   return rows.Take();
 }
 
+Table Tensors(const Analysis& analysis) {
+  Rows rows(analysis, {.key = "tensors",
+                       .title = "Tensors",
+                       .why_empty = analysis.has_tensors ? "No tensor was used or moved." : ""});
+  for (const auto* entry : Ranked(analysis.tensors, kRowHarm)) {
+    const Analysis::Memory& memory = entry->second;
+    const bool single = memory.place.allocation != tracer::kNoAllocation;
+    rows.Next()
+        .Add("tensor", "tensor", Unit::kId, Known(single, entry->first.second))
+        .Where(memory, /*show_address=*/false)
+        .Add("offset", "offset", Unit::kId, Known(single, memory.place.offset))
+        .Add("size", "size", Unit::kBytes, Known(single, memory.size))
+        .Add("count", "made", Unit::kCount, memory.made)
+        .Add("uses", "uses", Unit::kCount, Source::kLaunches, memory.tally.launches)
+        .Faults(memory.tally)
+        .Misses(memory.tally)
+        .Paging(memory.tally)
+        .Discards(memory.tally)
+        .Label(memory.label);
+  }
+  return rows.Take();
+}
+
 Table Allocations(const Analysis& analysis) {
   const bool paged = analysis.Recorded(Source::kFaults) || analysis.Recorded(Source::kMoves);
   Rows rows(analysis, {.key = "allocations",
@@ -182,6 +212,7 @@ Table Allocations(const Analysis& analysis) {
         .Faults(memory.tally)
         .Misses(memory.tally)
         .Paging(memory.tally)
+        .Discards(memory.tally)
         .Label(memory.label);
   }
   return rows.Take();
@@ -225,7 +256,8 @@ Table Steps(const Analysis& analysis) {
         .Work(step.tally)
         .Faults(step.tally)
         .Misses(step.tally)
-        .Paging(step.tally);
+        .Paging(step.tally)
+        .Discards(step.tally);
   }
   return rows.Take();
 }
@@ -241,7 +273,8 @@ Table Ranges(const Analysis& analysis) {
         .Work(range.tally)
         .Faults(range.tally)
         .Misses(range.tally)
-        .Paging(range.tally);
+        .Paging(range.tally)
+        .Discards(range.tally);
   }
   return rows.Take();
 }
@@ -343,7 +376,7 @@ Report MakeReport(const Analysis& analysis) {
   for (const Analysis::Process& process : analysis.processes) {
     report.headlines.push_back(Headline(process));
   }
-  for (const auto make : {Kernels, Allocations, Labels, Faults, Steps, Ranges, Routes}) {
+  for (const auto make : {Kernels, Tensors, Allocations, Labels, Faults, Steps, Ranges, Routes}) {
     report.tables.push_back(make(analysis));
   }
   return report;

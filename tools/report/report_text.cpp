@@ -57,6 +57,7 @@ std::string RenderText(const Report& report, std::size_t top) {
   const Table& totals = report.totals;
   absl::StrAppend(&out, "\n", totals.title, "\n");
   for (std::size_t i = 0; i < totals.columns.size(); ++i) {
+    if (totals.columns[i].heading == nullptr) continue;
     absl::StrAppendFormat(
         &out, "  %-12s %12s\n", totals.columns[i].heading,
         totals.rows[0][i] == Table::Cell() ? "not recorded" : totals.Format(0, i));

@@ -14,7 +14,7 @@ from forefetch._library import Error, command_path
 
 Columns = dict[str, list[int | str | None]]
 
-_NUMBER_COLUMNS = re.compile(r".*_ns|address|allocation|offset|bytes|count|launch|stream")
+_NUMBER_COLUMNS = re.compile(r".*_ns|address|allocation|offset|bytes|count|launch|stream|tensor")
 # The export puts this in front of text that a spreadsheet would run as a formula.
 _FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
 

@@ -12,7 +12,7 @@
 
 namespace forefetch {
 
-class Timeline {
+class ChartData {
  public:
   static constexpr std::size_t kColumns = 480;
   static constexpr std::size_t kRows = 130;
@@ -22,7 +22,7 @@ class Timeline {
   using Series = std::array<double, kColumns>;
   using Grid = std::array<std::bitset<kColumns>, kRows>;  // Row 0 is the lowest address.
 
-  Timeline(const ProfileIndex& index, std::string title);
+  ChartData(const ProfileIndex& index, std::string title);
 
   // The address axis is every allocated address in order, with the gaps left out.
   void Mark(Layer layer, std::uint64_t address, std::uint64_t bytes, std::uint64_t time_ns);

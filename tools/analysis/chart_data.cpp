@@ -1,4 +1,4 @@
-#include "tools/analysis/timeline.h"
+#include "tools/analysis/chart_data.h"
 
 #include <algorithm>
 #include <iterator>
@@ -6,7 +6,7 @@
 
 namespace forefetch {
 
-Timeline::Timeline(const ProfileIndex& index, std::string title)
+ChartData::ChartData(const ProfileIndex& index, std::string title)
     : title_(std::move(title)),
       start_ns_(index.metadata().start_ns),
       duration_ns_(std::max<std::uint64_t>(index.duration_ns(), 1)),
@@ -29,8 +29,8 @@ Timeline::Timeline(const ProfileIndex& index, std::string title)
   }
 }
 
-void Timeline::Mark(Layer layer, std::uint64_t address, std::uint64_t bytes,
-                    std::uint64_t time_ns) {
+void ChartData::Mark(Layer layer, std::uint64_t address, std::uint64_t bytes,
+                     std::uint64_t time_ns) {
   const auto next = std::ranges::upper_bound(stretches_, address, {}, &Stretch::address);
   if (next == stretches_.begin()) return;
   const Stretch& stretch = *std::prev(next);
@@ -47,39 +47,39 @@ void Timeline::Mark(Layer layer, std::uint64_t address, std::uint64_t bytes,
   for (std::size_t i = row(offset); i <= last; ++i) grids_.at(layer).at(i).set(column);
 }
 
-void Timeline::AddTransfer(Layer direction, std::uint64_t bytes, std::uint64_t start_ns,
-                           std::uint64_t end_ns) {
+void ChartData::AddTransfer(Layer direction, std::uint64_t bytes, std::uint64_t start_ns,
+                            std::uint64_t end_ns) {
   Spread(link_bytes_.at(direction), static_cast<double>(bytes), start_ns, end_ns);
 }
 
-void Timeline::AddKernel(std::uint64_t start_ns, std::uint64_t end_ns) {
+void ChartData::AddKernel(std::uint64_t start_ns, std::uint64_t end_ns) {
   if (end_ns > start_ns)
     Spread(kernel_ns_, static_cast<double>(end_ns - start_ns), start_ns, end_ns);
 }
 
-void Timeline::AddMigrated(double bytes, std::uint64_t time_ns) {
+void ChartData::AddMigrated(double bytes, std::uint64_t time_ns) {
   migrated_.at(Column(time_ns)) += bytes;
 }
 
-void Timeline::SetResidency(const tracer::Residency& sample) {
+void ChartData::SetResidency(const tracer::Residency& sample) {
   tracer::Residency& latest = samples_.at(Column(sample.time_ns));
   if (sample.time_ns >= latest.time_ns) latest = sample;
   sampled_ = true;
 }
 
-std::uint64_t Timeline::AddressAt(std::uint64_t position) const {
+std::uint64_t ChartData::AddressAt(std::uint64_t position) const {
   const auto next = std::ranges::upper_bound(stretches_, position, {}, &Stretch::position);
   if (next == stretches_.begin()) return 0;
   return std::prev(next)->address + (position - std::prev(next)->position);
 }
 
-Timeline::Series Timeline::BytesPerSecond(Layer direction) const {
+ChartData::Series ChartData::BytesPerSecond(Layer direction) const {
   Series rates = link_bytes_.at(direction);
   for (double& rate : rates) rate *= 1e9 * kColumns / static_cast<double>(duration_ns_);
   return rates;
 }
 
-Timeline::Series Timeline::GpuBusyPercent() const {
+ChartData::Series ChartData::GpuBusyPercent() const {
   Series busy = kernel_ns_;
   for (double& share : busy) {
     share = std::min(100.0, share * 100 * kColumns / static_cast<double>(duration_ns_));
@@ -87,7 +87,7 @@ Timeline::Series Timeline::GpuBusyPercent() const {
   return busy;
 }
 
-Timeline::Series Timeline::ResidentBytes() const {
+ChartData::Series ChartData::ResidentBytes() const {
   Series levels{};
   double level = 0;
   for (std::size_t i = 0; i < kColumns; ++i) {
@@ -98,17 +98,17 @@ Timeline::Series Timeline::ResidentBytes() const {
   return levels;
 }
 
-double Timeline::Position(std::uint64_t time_ns) const {
+double ChartData::Position(std::uint64_t time_ns) const {
   const std::uint64_t elapsed = std::min(std::max(time_ns, start_ns_) - start_ns_, duration_ns_);
   return static_cast<double>(elapsed) / static_cast<double>(duration_ns_) * kColumns;
 }
 
-std::size_t Timeline::Column(std::uint64_t time_ns) const {
+std::size_t ChartData::Column(std::uint64_t time_ns) const {
   return std::min(static_cast<std::size_t>(Position(time_ns)), kColumns - 1);
 }
 
-void Timeline::Spread(Series& series, double amount, std::uint64_t start_ns,
-                      std::uint64_t end_ns) const {
+void ChartData::Spread(Series& series, double amount, std::uint64_t start_ns,
+                       std::uint64_t end_ns) const {
   const std::size_t first = Column(start_ns);
   const std::size_t last = Column(end_ns);
   if (last <= first) {
