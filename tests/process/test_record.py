@@ -397,6 +397,7 @@ def test_watch_prints_idle_and_busy_rows_until_the_process_ends(sim):
             list(table)
     assert (idle["launches"], idle["gpu_percent"], idle["gpu_faults"]) == ("0", "42", "")
     assert launches == 1000
+    assert idle["bytes_discarded"] == "0"
     assert int(row["bytes_on_card"]) >= 4 * MIB
     assert watch.returncode == 0
 

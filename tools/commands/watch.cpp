@@ -28,7 +28,7 @@ struct Column {
   std::string (*format)(std::uint64_t);
 };
 
-constexpr std::array<Column, 8> kColumns{{
+constexpr std::array<Column, 9> kColumns{{
     {"gpu_percent", "GPU use", [](std::uint64_t percent) { return absl::StrCat(percent, "%"); }},
     {"bytes_on_card", "on card", FormatBytes},
     {"bytes_off_card", "off card", FormatBytes},
@@ -37,6 +37,7 @@ constexpr std::array<Column, 8> kColumns{{
     {"gpu_faults", "faults", FormatCount},
     {"misses", "misses", FormatCount},
     {"launches", "launches", FormatCount},
+    {"bytes_discarded", "discarded", FormatBytes},
 }};
 using Row = std::array<Value, kColumns.size()>;
 
@@ -68,7 +69,8 @@ Row Measure(const LiveStats& before, const LiveStats& now) {
           from_engine(since(&LiveStats::bytes_to_host)),
           now.faults_recorded != 0 ? Value(since(&LiveStats::gpu_faults)) : Value(),
           from_engine(since(&LiveStats::misses)),
-          since(&LiveStats::launches)};
+          since(&LiveStats::launches),
+          from_engine(since(&LiveStats::bytes_discarded))};
 }
 
 template <typename Number>
@@ -91,7 +93,7 @@ class WatchCommand final : public Command {
     return {.name = "watch",
             .summary = "Print a row a second for a process that runs under forefetch",
             .footer =
-                "Traffic, faults, misses and launches are counts since the previous row.\n"
+                "Traffic, faults, misses, launches and discards are since the previous row.\n"
                 "Example: forefetch run -- python train.py & forefetch watch $!",
             .arguments = {{"PID", "", "One of your own processes.",
                            Between(pid_, 1, kLargest, "a process id"), true},

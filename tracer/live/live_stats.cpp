@@ -75,6 +75,7 @@ class Publisher {
                     .allocated_bytes = counters.allocated_bytes,
                     .bytes_to_gpu = counters.bytes_to_gpu,
                     .bytes_to_host = counters.bytes_to_host,
+                    .bytes_discarded = counters.bytes_discarded,
                     .launches = counters.launches,
                     .misses = counters.misses,
                     .gpu_faults = counters.gpu_faults,

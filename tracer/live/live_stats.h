@@ -18,7 +18,7 @@ void StartPublishing(std::string_view engine, const std::vector<Device>& devices
 
 // Counts are since the process started, and at most a tenth of a second old.
 struct LiveStats {
-  static constexpr std::uint64_t kLayout = 0x0001'4556'494c'4646;  // "FFLIVE", version 1.
+  static constexpr std::uint64_t kLayout = 0x0002'4556'494c'4646;  // "FFLIVE", version 2.
   static constexpr const char* kFileName = "forefetch-live";
   static constexpr std::size_t kDevices = 16;
   using Name = std::array<char, 48>;  // Terminated.
@@ -30,6 +30,7 @@ struct LiveStats {
   std::uint64_t allocated_bytes = 0;
   std::uint64_t bytes_to_gpu = 0;
   std::uint64_t bytes_to_host = 0;
+  std::uint64_t bytes_discarded = 0;
   std::uint64_t launches = 0;
   std::uint64_t misses = 0;
   std::uint64_t gpu_faults = 0;
