@@ -22,10 +22,16 @@ add_subdirectory(tools)
 # Not only for tests: `forefetch demo` runs on it where there is no GPU.
 add_subdirectory(tests/simgpu)
 
+# What `forefetch demo` needs, with or without a GPU.
+add_custom_target(product)
+add_dependencies(product forefetch forefetch_library forefetch-demo-model simgpu_cuda simgpu_cupti)
+
 include(cmake/Install.cmake)
 
 if(FOREFETCH_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  add_subdirectory(bench/host)
+  if(NOT FOREFETCH_SANITIZE)
+    add_subdirectory(bench/host)
+  endif()
 endif()

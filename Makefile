@@ -16,9 +16,12 @@ run_tests = ctest --test-dir $(1) --parallel $(JOBS) --output-on-failure --no-te
 all:
 	@scripts/setup build
 	$(call configure,$(BUILD))
-	$(call compile,$(BUILD),--target forefetch forefetch_library simgpu)
+	$(call compile,$(BUILD),--target product simgpu)
 
-demo: all
+demo:
+	@scripts/setup build
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD),--target product)
 	$(BUILD)/bin/forefetch demo
 
 test:
@@ -28,11 +31,12 @@ test:
 	$(call run_tests,$(BUILD))
 
 # The unit tests, and the process tests that stay within our own programs, under a sanitizer.
+leave_out_thread = --ignore tests/process/test_profile_tools.py # The report code has one thread.
 test-address test-thread: test-%:
 	@scripts/setup test
 	$(call configure,build-$*,-DFOREFETCH_SANITIZE=$*)
 	$(call compile,build-$*)
-	$(call run_tests,build-$*,-m sanitize)
+	$(call run_tests,build-$*,-m sanitize $(leave_out_$*))
 
 lint:
 	@scripts/setup lint
@@ -48,10 +52,10 @@ format:
 gpu-build:
 	@scripts/setup build
 	$(call configure,build-unmanaged,-DFOREFETCH_MANAGED=OFF -DFOREFETCH_TESTS=OFF)
-	$(call compile,build-unmanaged)
+	$(call compile,build-unmanaged,--target forefetch forefetch_library forefetch-demo-model conformance)
 	rm -rf build-gpu
 	cmake --install build-unmanaged --prefix build-gpu --component runtime --strip
 	install -D -s build-unmanaged/sim/conformance build-gpu/sim/conformance
 
 clean:
-	rm -rf build build-address build-thread build-unmanaged build-gpu dist
+	rm -rf build build-address build-thread build-unmanaged build-gpu build-wheel dist

@@ -15,15 +15,19 @@ target_link_libraries(test_headers PRIVATE GTest::gmock_main)
 forefetch_sources(unit_tests unit/*_test.cpp)
 list(TRANSFORM unit_tests REPLACE ".*/tests/unit/([^/]+)/.*" "\\1" OUTPUT_VARIABLE folders)
 list(REMOVE_DUPLICATES folders)
+if(FOREFETCH_SANITIZE STREQUAL "thread")
+  list(REMOVE_ITEM folders tools)  # They have one thread.
+endif()
 foreach(folder IN LISTS folders)
   forefetch_sources(sources unit/${folder}/*.cpp)
   forefetch_executable(${folder}_test tests ${sources})
   target_link_libraries(${folder}_test PRIVATE forefetch_${folder} GTest::gmock_main)
-  target_compile_definitions(${folder}_test PRIVATE ${managed_setting}
-    FOREFETCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+  # They run in the checkout's root: with no absolute path in them, checkouts share their objects.
+  target_compile_definitions(${folder}_test PRIVATE
+    ${managed_setting} FOREFETCH_FIXTURES="tests/fixtures")
   target_link_options(${folder}_test PRIVATE LINKER:--gc-sections)
   forefetch_use_headers(${folder}_test test_headers)
-  add_test(NAME ${folder} COMMAND ${folder}_test)
+  add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600
     ENVIRONMENT "${environment}")
 endforeach()
