@@ -38,7 +38,7 @@ class TensorIndex {
   };
 
   TensorIndex() = default;
-  TensorIndex(TensorIndex&&) = default;
+  TensorIndex(TensorIndex&&) = default;  // NOLINT(performance-noexcept-*): a deque's allocates.
   TensorIndex& operator=(TensorIndex&&) = default;
 
   // Unless `keep` is set, the tensor only ends those that it overlaps. Returns whether it is a new

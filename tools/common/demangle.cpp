@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -37,7 +38,7 @@ bool Pass(Call call, int socket, Byte* bytes, std::size_t size) {
   return true;
 }
 
-bool Send(int socket, std::string_view text) {
+bool Send(int socket, std::span<const char> text) {
   const std::size_t size = text.size();
   return Pass(send, socket, reinterpret_cast<const char*>(&size), sizeof size) &&
          Pass(send, socket, text.data(), size);
@@ -63,7 +64,7 @@ std::optional<std::string> Receive(int socket) {
     const std::unique_ptr<char, decltype(&std::free)> whole(
         abi::__cxa_demangle(name->c_str(), nullptr, nullptr, nullptr), &std::free);
     const std::string_view answer = whole == nullptr ? "" : whole.get();
-    if (!Send(socket, answer.size() <= kMaxNameBytes ? answer : "")) break;
+    if (!Send(socket, answer.size() <= kMaxNameBytes ? answer : std::string_view())) break;
   }
   _exit(0);
 }
