@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench import cases, paired
+from bench import cases, paired, runs, saved_models
 from bench.build import add_build_option
 from bench.runner import WorkerError
 from bench.suite import Suite
@@ -48,7 +49,7 @@ def _parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add_build_option(parser)
     add("--name", required=True, help="results go to NAME.json")
-    add("--out", type=Path, default=Path(__file__).parent / "results", help="folder for results")
+    add("--out", type=Path, default=runs.FOLDER, help="folder for results")
     add("--only", default=list(cases.WORKLOADS), **_subset("workloads", cases.WORKLOADS))
     add("--peers", **_subset("peers", cases.PEERS))
     add("--extras", **_subset("further cases", cases.EXTRAS))
@@ -56,13 +57,15 @@ def _parse_arguments() -> argparse.Namespace:
     add("--starts", type=int, help="process starts of prefill and decode (5)")
     add("--sweep", type=_list_of(cases.parse_ratio), help="none, or their other ratios (1.1,2,3)")
     add("--quick", action="store_true", help="no peers, extras, starts or sweep unless named")
+    add("--steps", type=int, help="the most steps that a case takes")
+    add("--counters", action="store_true", help="print forefetch's counters, by step and in all")
     add(
         "--variant",
         type=_explained(cases.parse_variant),
         action="append",
         default=[],
         metavar="WORKLOAD:LABEL[:KEY=VALUE]...",
-        help="one more forefetch case; a key is ratio, steps or an environment variable",
+        help="one more forefetch case; a key is ratio, steps, build or an environment variable",
     )
     add(
         "--env",
@@ -82,6 +85,8 @@ def _parse_arguments() -> argparse.Namespace:
             setattr(arguments, name, default)
     if not (arguments.only or arguments.variant or arguments.paired):
         parser.error("--only none leaves nothing to run without --variant or --paired")
+    if arguments.steps is not None and arguments.steps < 1:
+        parser.error(f"a case cannot have {arguments.steps} steps")
     if Path(arguments.name).name != arguments.name:
         parser.error("--name is a file's name; give its folder with --out")
     if not (arguments.build / "bin/forefetch").is_file():
@@ -91,6 +96,8 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = _parse_arguments()
+    # A run that is stopped still removes its saved models.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     names = [*arguments.only, *(case.workload for case in arguments.variant)]
     planned = cases.plan(
         list(dict.fromkeys(names)),
@@ -99,17 +106,23 @@ def main() -> int:
         starts=arguments.starts,
         sweep=arguments.sweep,
         variants=arguments.variant,
+        most_steps=arguments.steps,
     )
     comparisons = [paired.CASES[name] for name in dict.fromkeys(arguments.paired)]
     arguments.out.mkdir(parents=True, exist_ok=True)
     stem = arguments.out / arguments.name
-    with tempfile.TemporaryDirectory(prefix="forefetch-bench-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="forefetch-bench-") as scratch,
+        saved_models.temporary_folder() as models,
+    ):
         suite = Suite(
             build=arguments.build,
             stem=stem,
             scratch=Path(scratch),
+            models=Path(models),
             environment=dict(arguments.env),
             tiny=arguments.tiny,
+            counters=arguments.counters,
         )
         try:
             results = suite.run(planned, comparisons, arguments.seconds)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _TIMEOUT_SECONDS = 1800
+_GPU_SCRIPT = Path(__file__).resolve().parent.parent / "tests/gpu/run"
 
 
 class BuildError(Exception):
@@ -49,6 +50,19 @@ def _permitted(text: str) -> Path:
     build = Path(text).resolve()
     if os.environ.get("FOREFETCH_TEST_GPU") and str(build) != os.environ.get("FOREFETCH_BUILD"):
         raise argparse.ArgumentTypeError(f"{build} is not the build that tests/gpu/run checked")
+    return build
+
+
+def another_build(text: str) -> Path:
+    """A build to compare with. Under tests/gpu/run, it has to pass that script's checks too."""
+    build = Path(text).resolve()
+    if not (build / "bin/forefetch").is_file():
+        raise ValueError(f"{build} has no bin/forefetch")
+    if os.environ.get("FOREFETCH_TEST_GPU"):
+        try:
+            output_of([_GPU_SCRIPT, build, "true"])
+        except BuildError as error:
+            raise ValueError(str(error)) from error
     return build
 
 

@@ -4,6 +4,9 @@ import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from bench.build import another_build
 
 OVERSUBSCRIPTION = 1.5
 RESIDENT = "resident"
@@ -27,6 +30,9 @@ class Workload:
     peers: tuple[str, ...] = ()
     budgeted: bool = True
     timeout: int = 40
+    saved_model: str | None = None  # The model that it loads from files.
+    # PyTorch's cache grows far past what it needs, so its footprint counts only live tensors.
+    hoards: bool = False
 
 
 _LLAMA_PEERS = ("accelerate", "accelerate-pinned", FAR_ONLY)
@@ -40,6 +46,17 @@ WORKLOADS = {
     "moe": Workload(24, None, (FAR_ONLY,)),
     "pipeline": Workload(7, None),
     "beyond-card": Workload(7, 1.15, budgeted=False, timeout=90),
+    "pretrained": Workload(10, 1.10, timeout=60, saved_model="llama"),
+    "pretrained-decode": Workload(14, None, timeout=60, saved_model="llama"),
+    "pretrained-denoise": Workload(10, 1.10, timeout=60, saved_model="wan"),
+    "requests": Workload(200, None, timeout=150, hoards=True),
+}
+# The workload that runs the same model built tensor by tensor, and the highest acceptable ratio of
+# step times.
+TWINS = {
+    "pretrained": ("prefill", None),
+    "pretrained-decode": ("decode", 1.05),
+    "pretrained-denoise": ("denoise", None),
 }
 PEERS = list(dict.fromkeys(peer for workload in WORKLOADS.values() for peer in workload.peers))
 EXTRAS = ("record", "warm", "allocator", "stopped", "noise")
@@ -59,6 +76,7 @@ class Case:
     environment: dict[str, str] = field(default_factory=dict)
     record_briefly: bool = False  # Starts and stops a recording before the first step.
     cupti_briefly: bool = False  # The same with CUPTI's kernel records alone, and no forefetch.
+    build: Path | None = None  # Another build than the run's.
 
 
 def main_case(name: str) -> Case:
@@ -81,7 +99,7 @@ def parse_setting(text: str) -> tuple[str, str]:
 
 
 def parse_variant(text: str) -> Case:
-    """Reads WORKLOAD:LABEL[:KEY=VALUE]..., where a key is `ratio`, `steps` or a variable."""
+    """Reads WORKLOAD:LABEL[:KEY=VALUE]..., where a key is ratio, steps, build or a variable."""
     name, _, rest = text.partition(":")
     label, *settings = rest.split(":")
     if name not in WORKLOADS:
@@ -92,6 +110,8 @@ def parse_variant(text: str) -> Case:
     case = replace(main_case(name), variant=label)
     if "ratio" in values:
         case = replace(case, oversubscription=parse_ratio(values.pop("ratio")))
+    if "build" in values:
+        case = replace(case, build=another_build(values.pop("build")))
     if (steps := int(values.pop("steps", case.steps))) < 1:
         raise ValueError(f"a case cannot have {steps} steps")
     return replace(case, steps=steps, environment=values)
@@ -130,6 +150,7 @@ def plan(
     starts: int,
     sweep: Sequence[float],
     variants: Sequence[Case],
+    most_steps: int | None = None,
 ) -> list[Case]:
     """Orders cases by importance, so that a run that is cut short has the main table."""
     cases = []
@@ -146,4 +167,4 @@ def plan(
         cases += [replace(case, variant=f"start-{start + 1}", start=start) for case in swept]
     for ratio in sweep:
         cases += [replace(case, variant=f"{ratio:g}x", oversubscription=ratio) for case in swept]
-    return cases
+    return [replace(case, steps=min(case.steps, most_steps or case.steps)) for case in cases]

@@ -4,19 +4,15 @@ Where several files have the same case, the last one's counts.
 """
 
 import argparse
-import contextlib
-import json
 import re
 import statistics
 from pathlib import Path
-from typing import Any
 
-from bench import paired
-from bench.cases import FOREFETCH, PEERS, WORKLOADS
+from bench import paired, runs
+from bench.cases import FOREFETCH, PEERS, TWINS, WORKLOADS
 from bench.markdown import DOCS, fill, table
 from bench.metrics import Result
-
-Results = dict[tuple[str, str], Result]
+from bench.runs import Results, Run
 
 _PAGE = DOCS / "performance.md"
 _COLOURS = ("#1f6fb2", "#d9822b", "#e8b878", "#8a8f98", "#3f9b6b", "#9ccfb0")
@@ -65,6 +61,33 @@ def _speed(results: Results) -> str:
     return table([*titles, "Slowest ÷ fastest step", "Output"], rows)
 
 
+def _twins(results: Results) -> str:
+    rows = []
+    for name, (twin, target) in TWINS.items():
+        own, other = results.get((name, FOREFETCH)), results.get((twin, FOREFETCH))
+        if own and other:
+            ratio = _step_ratio(own, other)
+            cells = [_cell(own, "step_ms"), f"`{twin}`", _cell(other, "step_ms"), ratio]
+            rows.append([f"`{name}`", *cells, f"{target:.2f}" if target else "none"])
+    titles = ["Loaded with `device_map`", "Step, ms", "Built tensor by tensor", "Step, ms"]
+    return table([*titles, "Ratio", "Target"], rows) if rows else ""
+
+
+def _host_bounds(results: Results) -> str:
+    sizes = {
+        "Reserved by PyTorch, GB": "peak_reserved_bytes",
+        "Live overflow, GB": "live_overflow_bytes",
+        "Peak on the host, GB": "peak_host_bytes",
+        "Target (1.3 times the overflow, plus 1), GB": "host_bound_bytes",
+    }
+    rows = [
+        [f"`{name}`", *(_cell(result, key, 2, 1e9) for key in sizes.values())]
+        for name, result in _having(results, FOREFETCH)
+        if WORKLOADS[name].hoards
+    ]
+    return table(["Workload", *sizes], rows) if rows else ""
+
+
 def _costs(results: Results) -> str:
     sizes = {
         "Footprint, GB": "footprint",
@@ -86,11 +109,14 @@ def _costs(results: Results) -> str:
     return table(["Workload", *sizes, "Load, s", "Resident load, s", "Steps until steady"], rows)
 
 
-def _relative(results: Results, name: str, variant: str, base: str = FOREFETCH) -> str:
-    own, other = results[name, variant], results.get((name, base), {})
+def _step_ratio(own: Result, other: Result) -> str:
     if not (own["floor_ratio"] and other.get("floor_ratio")):
         return "not measured"
     return f"{own['step_ms'] / other['step_ms']:.2f}"
+
+
+def _relative(results: Results, name: str, variant: str, base: str = FOREFETCH) -> str:
+    return _step_ratio(results[name, variant], results.get((name, base), {}))
 
 
 def _peers(results: Results) -> str:
@@ -197,9 +223,9 @@ def _overhead(results: Results) -> str:
     return "\n\n".join(table(titles, rows) for titles, rows in tables if rows) or "Not measured."
 
 
-def _hardware(machines: list[dict[str, Any]]) -> str:
-    machine = machines[-1]
-    rates = sorted(each["link_bytes_per_second"] / 1e9 for each in machines)
+def _hardware(shown: list[Run]) -> str:
+    machine = shown[-1]["hardware"]
+    rates = [rate / 1e9 for rate in runs.link_rates(shown)]
     link = " to ".join(dict.fromkeys((f"{rates[0]:.1f}", f"{rates[-1]:.1f}")))
     return (
         f"{machine['gpu']}, driver {machine['driver']}, CUDA {machine['cuda']}, a link of "
@@ -239,38 +265,28 @@ def draw(results: Results, title: str, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def _read_run(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        run = json.loads(path.read_text())
-        if isinstance(run, dict) and run.keys() >= {"engine", "hardware", "results"}:
-            return run
-    raise ValueError(f"{path} was not written by `python -m bench`")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
     parser.add_argument("results", type=Path, nargs="+", help="every file that the page is to show")
     parser.add_argument("--page", type=Path, default=_PAGE, help="the chart is written beside it")
     arguments = parser.parse_args()
     try:
-        runs = [_read_run(path) for path in arguments.results]
+        shown = runs.read(arguments.results)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if not arguments.page.is_file():
         parser.error(f"there is no page {arguments.page}; copy {_PAGE} there")
-    if len({run["hardware"]["gpu"] for run in runs}) > 1:
-        parser.error("these results come from different GPUs")
-    results = {(row["workload"], row["variant"]): row for run in runs for row in run["results"]}
+    results = runs.by_case(shown)
     if not _having(results, FOREFETCH):
         parser.error("these results would empty the page; add a file that has the main cases")
-    machine = runs[-1]["hardware"]
+    machine = shown[-1]["hardware"]
     chart = arguments.page.with_suffix(".svg")
     draw(results, f"{machine['gpu']}, pinned engine", chart)
     blocks = {
-        "hardware": _hardware([run["hardware"] for run in runs]),
+        "hardware": _hardware(shown),
         "chart": f"![Step time over the floor, for forefetch and its peers]({chart.name})",
-        "speed": _speed(results),
-        "costs": _costs(results),
+        "speed": f"{_speed(results)}\n\n{_twins(results)}".rstrip(),
+        "costs": f"{_costs(results)}\n\n{_host_bounds(results)}".rstrip(),
         "peers": _peers(results),
         "sweep": _sweep(results),
         "starts": _starts(results),

@@ -1,12 +1,16 @@
 """The suite's progress: a row a case, then its steps."""
 
+import math
+from pathlib import Path
 from typing import Any
 
-from bench.cases import FOREFETCH, RESIDENT, Case
+from bench.cases import RESIDENT, Case
 from bench.metrics import Result
+from bench.runner import Outcome
 
 _SHOWN_STEPS = 14
 _SHOWN_LOG = 400
+_NAME_WIDTH = 30
 _SHOWN_COUNTERS = {
     "bytes_to_gpu": ("in MB", 1e6),
     "bytes_to_host": ("out MB", 1e6),
@@ -14,6 +18,8 @@ _SHOWN_COUNTERS = {
     "drains": ("drains", 1),
     "resyncs": ("resyncs", 1),
     "stall_ns": ("stall ms", 1e6),
+    "bytes_discarded": ("discarded MB", 1e6),
+    "host_bytes": ("host MB", 1e6),
 }
 # Title, key, divisor, decimals.
 _COLUMNS = (
@@ -30,20 +36,43 @@ _COLUMNS = (
 
 
 def _series(values: list[float], divisor: float = 1) -> str:
-    return " ".join(f"{value / divisor:.0f}" for value in values[:_SHOWN_STEPS])
+    """A long series is sampled evenly, up to its last value."""
+    stride = math.ceil(len(values) / _SHOWN_STEPS)
+    shown = " ".join(f"{value / divisor:.0f}" for value in values[::-stride][::-1])
+    return shown if stride == 1 else f"{shown} (one step in {stride})"
 
 
 def print_header(hardware: dict[str, Any], seconds: float) -> None:
     link = hardware["link_bytes_per_second"] / 1e9
     print(f"{hardware['gpu']}, link {link:.1f} GB/s, ready in {seconds:.0f} s. Sizes are GB.")
-    print(f"{'':26}", *(f"{title:>6}" for title, *_ in _COLUMNS), "output", flush=True)
+    print(f"{'':{_NAME_WIDTH}}", *(f"{title:>6}" for title, *_ in _COLUMNS), "output", flush=True)
 
 
 def print_skipped(case: Case, reason: str) -> None:
     print(f"{case.workload}/{case.variant} skipped: {reason}", flush=True)
 
 
-def print_result(result: Result, log: str) -> None:
+def print_saved(folder: Path, seconds: float, outcome: Outcome) -> None:
+    if outcome.error:
+        print(f"Saving {folder} FAILED, {outcome.error}: {outcome.log.strip()[-_SHOWN_LOG:]}")
+    else:
+        print(f"Saved {folder} in {seconds:.0f} s.", flush=True)
+
+
+def _print_counters(result: Result) -> None:
+    series = result["per_step"] | result["after_step"]
+    for name, (title, divisor) in _SHOWN_COUNTERS.items():
+        if any(series[name]):
+            print(f"  {title}", _series(series[name], divisor))
+    cells = [
+        f"{name}={value / 1e6:.0f}M" if "bytes" in name else f"{name}={value}"
+        for name, value in result["summary"].items()
+        if value and not name.startswith("engine") and not name.endswith("budget")
+    ]
+    print("  summary", *cells)
+
+
+def print_result(result: Result, log: str, *, counters: bool) -> None:
     cells = [
         f"{'-':>6}" if result.get(key) is None else f"{result[key] / divisor:6.{decimals}f}"
         for _, key, divisor, decimals in _COLUMNS
@@ -51,13 +80,17 @@ def print_result(result: Result, log: str) -> None:
     verdict = {True: "same", False: "DIFFERS", None: "-"}[result.get("identical")]
     if result.get("finite") is False:
         verdict = "NOT FINITE"
-    print(f"{result['workload'] + '/' + result['variant']:26}", *cells, verdict)
+    print(f"{result['workload'] + '/' + result['variant']:{_NAME_WIDTH}}", *cells, verdict)
     if "steps_ms" in result and result["variant"] != RESIDENT:
         print("  ms", _series(result["steps_ms"]))
-    if result["variant"] == FOREFETCH and "per_step" in result:
-        for name, (title, divisor) in _SHOWN_COUNTERS.items():
-            if any(result["per_step"][name]):
-                print(f"  {title}", _series(result["per_step"][name], divisor))
+    if "host_bound_bytes" in result:
+        print(
+            f"  host {result['peak_host_bytes'] / 1e9:.2f}, against a bound of",
+            f"{result['host_bound_bytes'] / 1e9:.2f} for a live overflow of",
+            f"{result['live_overflow_bytes'] / 1e9:.2f}",
+        )
+    if counters and "per_step" in result:
+        _print_counters(result)
     for key in ("simulated_step_ms", "simulate_error"):
         if key in result:
             print(f"  {key}: {result[key]}")
@@ -74,7 +107,7 @@ def print_comparison(result: Result, *logs: str) -> None:
         return
     low, high = result["interval"]
     print(
-        f"{name:26} {result['floor_ratio']:.3f} times plain ({low:.3f} to {high:.3f}),",
+        f"{name:{_NAME_WIDTH}} {result['floor_ratio']:.3f} times plain ({low:.3f} to {high:.3f}),",
         f"{result['total_ratio']:.3f} in total time, in {result['wall_s']:.0f} s,",
         "same" if result["identical"] else "DIFFERS",
     )

@@ -6,18 +6,18 @@ import hashlib
 import json
 import os
 import time
+from pathlib import Path
 from typing import Any, TextIO
 
 import torch
 
-from bench import cupti
+from bench import cupti, link
 from bench.peers import PEERS
 from bench.turns import Turns
-from bench.workloads import WORKLOADS
+from bench.workloads import SAVERS, WORKLOADS
 from bench.workloads.job import Job
 
 _STATS_CAPACITY = 1 << 16
-_LINK_BYTES = 1 << 29
 
 
 class _Observer:
@@ -68,6 +68,7 @@ class _Observer:
             hashes=[_digest(output) for output in self._outputs],
             finite=all(bool(output.isfinite().all()) for output in self._outputs),
             peak_reserved_bytes=torch.cuda.max_memory_reserved() if native else 0,
+            peak_live_bytes=torch.cuda.max_memory_allocated() if native else 0,
             traffic=dataclasses.asdict(job.traffic),
             turns_ms=self._turns.steps_ms if self._turns else None,
             stats=self._stats(),
@@ -78,31 +79,20 @@ def _digest(output: torch.Tensor) -> str:
     return hashlib.sha256(output.float().numpy().tobytes()).hexdigest()[:12]
 
 
-def _link_rate(destination: torch.Tensor, source: torch.Tensor) -> float:
-    """The best of a few pinned copies, in bytes a second."""
-    seconds = []
-    for _ in range(4):
-        start = time.perf_counter()
-        destination.copy_(source)
-        seconds.append(time.perf_counter() - start)
-    return float(source.nbytes / min(seconds))
-
-
 def _hardware(tiny: bool) -> dict[str, object]:
-    host = torch.empty(_LINK_BYTES >> (10 * tiny), dtype=torch.uint8, pin_memory=not tiny)
-    card = torch.empty(len(host), dtype=torch.uint8, device="cpu" if tiny else "cuda")
     return {
         "gpu": "none" if tiny else torch.cuda.get_device_name(),
         "gpu_bytes": 0 if tiny else torch.cuda.get_device_properties(0).total_memory,
-        "link_bytes_per_second": _link_rate(card, host),
-        "link_to_host_bytes_per_second": _link_rate(host, card),
+        **link.rates(tiny),
         "cpus": os.cpu_count(),
         "cuda": torch.version.cuda,
     }
 
 
 def measure(request: dict[str, Any], events: TextIO) -> None:
-    """Runs the request's workload. The one named "hardware" describes the machine instead."""
+    """Runs the request's workload. The one named "hardware" describes the machine instead,
+    and "save" writes the request's model to its folder.
+    """
     observer = _Observer(request, events)
     if request["workload"] == "hardware":
         observer.emit("done", hardware=_hardware(request["tiny"]))
@@ -118,7 +108,11 @@ def measure(request: dict[str, Any], events: TextIO) -> None:
         on_step=observer.on_step,
         tiny=request["tiny"],
         reuse_layers=request.get("reuse_layers", False),
+        folder=Path(request.get("folder", "")),
     )
+    if request["workload"] == "save":
+        SAVERS[request["model"]](job)
+        return
     observer.emit("started")
     WORKLOADS[request["workload"]](job)
     observer.finish(job)

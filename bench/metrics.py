@@ -4,13 +4,15 @@ import statistics
 from itertools import pairwise
 from typing import Any
 
-from bench.cases import RESIDENT, Case, Mode
+from bench.cases import RESIDENT, WORKLOADS, Case, Mode
 from bench.runner import Outcome
 
 Result = dict[str, Any]
 
 _LEARNING_STEPS = 4
 _STEADY_TOLERANCE = 1.10
+_HOST_PER_OVERFLOW = 1.3
+_HOST_ALLOWANCE = 10**9
 _COUNTERS = (
     "launches",
     "bytes_to_gpu",
@@ -24,7 +26,11 @@ _COUNTERS = (
     "stall_ns",
     "plans",
     "allocations",
+    "tensors",
+    "bytes_discarded",
+    "examined_launches",
 )
+_LEVELS = ("device_bytes", "host_bytes")
 
 
 def steady(values: list[float]) -> list[float]:
@@ -34,9 +40,9 @@ def steady(values: list[float]) -> list[float]:
 
 def bytes_to_cross(footprint: int, budget: int, traffic: dict[str, Any]) -> float:
     """Bytes a step must fetch when unread data is left off the card first, then sparse data."""
-    overflow = max(0, footprint - traffic["unread_bytes"] - budget)
+    overflow = max(0, footprint - traffic["unread_bytes"] - traffic["varying_bytes"] - budget)
     sparse = min(overflow, traffic["sparse_bytes"])
-    return float(overflow - sparse + sparse * traffic["sparse_fraction"])
+    return float(traffic["passes"] * (overflow - sparse + sparse * traffic["sparse_fraction"]))
 
 
 def _timing(case: Case, outcome: Outcome) -> Result:
@@ -70,6 +76,7 @@ def _timing(case: Case, outcome: Outcome) -> Result:
             name: [after.get(name, 0) - before.get(name, 0) for before, after in pairwise(stats)]
             for name in _COUNTERS
         }
+        result["after_step"] = {name: [each.get(name, 0) for each in stats[1:]] for name in _LEVELS}
     return result
 
 
@@ -101,6 +108,7 @@ def _floor(result: Result, resident: Result, link_rate: float) -> Result:
         "gpu_budget": budget,
         "footprint": resident["footprint"],
         "resident_ms": resident["step_ms"],
+        "link_bytes_per_second": link_rate,
         "floor_bytes": round(crossing),
         "floor_bytes_from": source,
         "floor_ms": round(floor_ms, 2),
@@ -116,6 +124,10 @@ def _against_resident(result: Result, resident: Result, link_rate: float) -> Non
         result["process_host_bytes"] - resident["process_host_bytes"],
         result.get("summary", {}).get("peak_host_bytes", 0),
     )
+    if WORKLOADS[result["workload"]].hoards and result["variant"] != RESIDENT:
+        overflow = max(0, resident["peak_live_bytes"] - result["gpu_budget"])
+        result["live_overflow_bytes"] = overflow
+        result["host_bound_bytes"] = round(_HOST_PER_OVERFLOW * overflow) + _HOST_ALLOWANCE
     if "process_card_bytes" in result and "context_bytes" in resident:
         result["peak_card_bytes"] = result["process_card_bytes"] - resident["context_bytes"]
 
@@ -138,10 +150,12 @@ def summarize(
         return result
     done = outcome.all("done")[0]
     result |= _memory(case, outcome) | {"hashes": done["hashes"], "finite": done["finite"]}
+    reserved, live = done["peak_reserved_bytes"], done["peak_live_bytes"]
+    result |= {"peak_reserved_bytes": reserved, "peak_live_bytes": live}
     if case.variant == RESIDENT:
-        reserved = done["peak_reserved_bytes"]
+        needed = live if WORKLOADS[case.workload].hoards else reserved
         result["traffic"] = done["traffic"]
-        result["footprint"] = reserved + done["traffic"]["shared_bytes"]
+        result["footprint"] = needed + done["traffic"]["shared_bytes"]
         if "process_card_bytes" in result:
             result["context_bytes"] = result["process_card_bytes"] - reserved
     _against_resident(result, resident or result, link_rate)

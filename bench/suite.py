@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import console, paired, turns
+from bench import console, paired, runs, turns
 from bench.cases import RESIDENT, WORKLOADS, Case, Mode
 from bench.metrics import Result, summarize
 from bench.runner import Meter, Outcome, Worker, WorkerError
@@ -19,15 +19,16 @@ from bench.runner import Meter, Outcome, Worker, WorkerError
 _HOST_BUDGET = "48GiB"
 _BUDGET_GRANULE = 2 << 20
 _TOOL_SECONDS = 20
+_SAVE_SECONDS = 150
 _LIBRARIES = ("torch", "transformers", "diffusers", "accelerate")
 
-# Whether it is preloaded, and its start.
-_WorkerKey = tuple[bool, int]
-_PLAIN_WORKER = (False, 0)
+# Whether it is preloaded, its start, and any other build than the run's.
+_WorkerKey = tuple[bool, int, Path | None]
+_PLAIN_WORKER = (False, 0, None)
 
 
 def _worker_for(case: Case) -> _WorkerKey:
-    return case.mode is Mode.PRELOAD, case.start
+    return case.mode is Mode.PRELOAD, case.start, case.build
 
 
 def _sides(case: Case, start: int) -> tuple[Case, Case]:
@@ -40,18 +41,28 @@ class Suite:
     """Writes STEM.json, STEM.log (every case's stderr) and STEM-profiles.tar.gz."""
 
     def __init__(
-        self, *, build: Path, stem: Path, scratch: Path, environment: dict[str, str], tiny: bool
+        self,
+        *,
+        build: Path,
+        stem: Path,
+        scratch: Path,
+        models: Path,
+        environment: dict[str, str],
+        tiny: bool,
+        counters: bool,
     ) -> None:
-        self._command = str(build / "bin/forefetch")
-        self._library = str(build / "lib/libforefetch.so")
+        self._build = build
         self._stem = stem
         self._scratch = scratch
+        self._models = models
         self._environment = environment
         self._tiny = tiny
+        self._counters = counters
+        self._saved: dict[str, bool] = {}
         self._meter = Meter()
         self._workers: dict[_WorkerKey, Worker] = {}
         self._hardware: dict[str, Any] = {}
-        self._results: dict[tuple[str, str], Result] = {}
+        self._results: runs.Results = {}
 
     def run(self, cases: list[Case], comparisons: list[Case], seconds: float) -> list[Result]:
         """Runs `cases` alone and then `comparisons` in pairs. Starts none after `seconds`."""
@@ -70,6 +81,10 @@ class Suite:
                     self._compare(case)
                 elif case.needs and not self._finished(case.workload, case.needs):
                     console.print_skipped(case, f"{case.needs} did not finish")
+                elif (model := WORKLOADS[case.workload].saved_model) and not self._save_model(
+                    model
+                ):
+                    console.print_skipped(case, f"{model} could not be saved")
                 else:
                     self._run_case(case)
         finally:
@@ -84,10 +99,12 @@ class Suite:
         """Starts them side by side, and lets all finish importing before anything is timed."""
         os.environ.setdefault("FOREFETCH_HOST_BUDGET", _HOST_BUDGET)
         os.environ["FOREFETCH_ENGINE"] = "pinned"
-        preload = [self._command, "run", "--engine", "pinned", "--"]
-        for preloaded, start in {_PLAIN_WORKER, *map(_worker_for, cases)}:
+        for key in {_PLAIN_WORKER, *map(_worker_for, cases)}:
+            preloaded, _, build = key
+            command = str((build or self._build) / "bin/forefetch")
+            launcher = [command, "run", "--engine", "pinned", "--"] if preloaded else []
             log = self._scratch / f"worker-{len(self._workers)}.log"
-            self._workers[preloaded, start] = Worker(preload if preloaded else [], log)
+            self._workers[key] = Worker(launcher, log)
         for worker in self._workers.values():
             worker.wait_until_ready()
 
@@ -108,6 +125,20 @@ class Suite:
             **{name: metadata.version(name) for name in _LIBRARIES},
         }
 
+    def _save_model(self, model: str) -> bool:
+        """Saves it when it is first needed, and says whether that worked."""
+        if model not in self._saved:
+            began = time.monotonic()
+            folder = self._models / model
+            folder.mkdir()
+            request = {"workload": "save", "model": model, "folder": str(folder), "steps": 0}
+            outcome = self._ask(
+                _PLAIN_WORKER, f"save.{model}", request | {"timeout": _SAVE_SECONDS}
+            )
+            console.print_saved(folder, time.monotonic() - began, outcome)
+            self._saved[model] = not outcome.error
+        return self._saved[model]
+
     def _profile(self, case: Case) -> Path:
         return self._scratch / f"{case.workload}.profile"
 
@@ -121,13 +152,15 @@ class Suite:
             "cupti_briefly": case.cupti_briefly,
             "record_briefly": case.record_briefly and str(self._scratch / "brief"),
         }
+        if model := WORKLOADS[case.workload].saved_model:
+            request["folder"] = str(self._models / model)
         if case.mode is Mode.PEER:
             request["peer"] = case.variant
         elif case.mode is not Mode.PLAIN:
             settings = {"FOREFETCH_GPU_BUDGET": str(budget)} if budget else {}
             settings |= self._environment | case.environment
             profile = str(self._profile(case))
-            request["library"] = self._library
+            request["library"] = str((case.build or self._build) / "lib/libforefetch.so")
             request["environment"] = {
                 name: value.replace("{profile}", profile) for name, value in settings.items()
             }
@@ -149,7 +182,7 @@ class Suite:
             result |= self._simulate(profile, budget, link_rate)
             self._keep_profiles()
         self._save(result, began)
-        console.print_result(result, outcome.log)
+        console.print_result(result, outcome.log, counters=self._counters)
 
     def _compare(self, case: Case) -> None:
         began = time.monotonic()
@@ -184,7 +217,7 @@ class Suite:
         settings = ["--gpu-budget", str(budget), "--link", f"{link_rate / 1e9:.0f}GB", "--json"]
         try:
             reply = subprocess.run(
-                [self._command, "simulate", str(profile), *settings],
+                [self._build / "bin/forefetch", "simulate", profile, *settings],
                 capture_output=True,
                 text=True,
                 timeout=_TOOL_SECONDS,
@@ -202,13 +235,6 @@ class Suite:
                 archive.add(profile, profile.name)
 
     def _save(self, result: Result, began: float) -> None:
-        """Adds a result, and replaces the file in one step, with a result on each line."""
         result["wall_s"] = round(time.monotonic() - began, 1)
         self._results[result["workload"], result["variant"]] = result
-        rows = ",\n".join(map(json.dumps, self._results.values()))
-        draft = Path(f"{self._stem}.tmp")
-        draft.write_text(
-            f'{{"hardware": {json.dumps(self._hardware)},\n"engine": "pinned",\n'
-            f'"results": [\n{rows}\n]}}\n'
-        )
-        draft.replace(f"{self._stem}.json")
+        runs.write(Path(f"{self._stem}.json"), self._hardware, self._results.values())

@@ -15,4 +15,13 @@ WORKLOADS: dict[str, Callable[[Job], None]] = {
     "moe": language.mixture_of_experts,
     "denoise": diffusion.denoise,
     "pipeline": diffusion.pipeline,
+    "pretrained": language.pretrained_prefill,
+    "pretrained-decode": language.pretrained_decode,
+    "pretrained-denoise": diffusion.pretrained_denoise,
+    "requests": language.requests,
+}
+# Each writes a model to the job's folder.
+SAVERS: dict[str, Callable[[Job], None]] = {
+    "llama": language.save_llama,
+    "wan": diffusion.save_denoiser,
 }

@@ -9,7 +9,9 @@ from transformers import LlamaConfig, LlamaModel
 
 from bench.workloads.job import Job, random_model
 from bench.workloads.language import random_tokens, shape, unread_embedding_bytes
+from bench.workloads.saved import save_weights
 
+_DENOISER_LAYERS = 18
 _LATENT_CHANNELS = 16
 _PROMPT_TOKENS = 512
 _SCHEDULE_STEPS = 50
@@ -44,15 +46,33 @@ def _sample(
         yield latents
 
 
-def denoise(job: Job) -> None:
-    """A 13 GB video transformer samples 4,680 tokens. A step is one denoising step."""
-    denoiser = _denoiser(job, layers=18)
+def _denoising_steps(job: Job, denoiser: torch.nn.Module) -> None:
     text = _noise(job, 1, _PROMPT_TOKENS, denoiser.config.text_dim)
     start = _latents(job, frames=3)
     job.on_loaded(denoiser)
     with torch.no_grad():
         for latents in islice(_sample(denoiser, start, text, _SCHEDULE_STEPS), job.steps):
             job.finish_step(latents)
+
+
+def denoise(job: Job) -> None:
+    """A 13 GB video transformer samples 4,680 tokens. A step is one denoising step."""
+    _denoising_steps(job, _denoiser(job, _DENOISER_LAYERS))
+
+
+def save_denoiser(job: Job) -> None:
+    """Saves the model of `denoise`."""
+    denoiser = _denoiser(job, _DENOISER_LAYERS)
+    denoiser.save_config(job.folder)
+    save_weights(denoiser, job.folder, "diffusion_pytorch_model")
+
+
+def pretrained_denoise(job: Job) -> None:
+    """`denoise`, with the model loaded from files by `device_map`."""
+    denoiser = WanTransformer3DModel.from_pretrained(
+        job.folder, dtype=torch.bfloat16, device_map=job.device
+    )
+    _denoising_steps(job, denoiser)
 
 
 def pipeline(job: Job) -> None:

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
@@ -20,6 +21,8 @@ class Traffic:
     sparse_bytes: int = 0  # Of which a step reads `sparse_fraction`, a different part each time.
     sparse_fraction: float = 1.0
     shared_bytes: int = 0  # Weights that this run saved by reusing layers.
+    passes: int = 1  # How often a step reads the model.
+    varying_bytes: int = 0  # Needed by the largest step, but not by every one.
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Job:
     on_step: Callable[[torch.Tensor], None]  # Called with each step's output, on the CPU.
     tiny: bool = False  # Shrinks the model to run on a CPU, for checking the harness.
     reuse_layers: bool = False  # Makes a model larger than the card fit, with the same results.
+    folder: Path = Path()  # Holds the saved model of a workload that loads one.
     traffic: Traffic = field(default_factory=Traffic)
 
     @property

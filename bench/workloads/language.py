@@ -4,12 +4,22 @@ import os
 from typing import Any
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+)
 
 from bench.workloads.job import Job, random_host_model, random_model, weight_bytes
+from bench.workloads.saved import save_weights
 
 _BEYOND_CARD_BYTES = 20 * 10**9
 _DISTINCT_LAYERS = 7
+_FIRST_PROMPT_TOKENS = 116
+_PROMPT_GROWTH = 20
+_REPLY_TOKENS = 2
 
 
 def shape(
@@ -87,6 +97,52 @@ def long_prefill(job: Job) -> None:
 def decode(job: Job) -> None:
     """An 8B Llama generates with a KV cache. A step is a token."""
     _generate(job, random_model(lambda: _llama_8b(job), job.device))
+
+
+def save_llama(job: Job) -> None:
+    """Saves the model of `prefill` and `decode`."""
+    model = random_model(lambda: _llama_8b(job), job.device)
+    model.config.save_pretrained(job.folder)
+    save_weights(model, job.folder, "model")
+
+
+def _saved_llama(job: Job) -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(
+        job.folder, dtype=torch.bfloat16, device_map=job.device
+    )
+
+
+def pretrained_prefill(job: Job) -> None:
+    """`prefill`, with the model loaded from files by `device_map`."""
+    _forward_passes(job, _saved_llama(job), 4096)
+
+
+def pretrained_decode(job: Job) -> None:
+    """`decode`, with the model loaded from files by `device_map`."""
+    _generate(job, _saved_llama(job))
+
+
+def requests(job: Job) -> None:
+    """A 3B Llama answers ever longer prompts, the 200th of 4,096 tokens. A step is a request."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As in _generate.
+    config = LlamaConfig(**shape(job, width=3072, feed_forward=8192, layers=28))
+    model = random_model(lambda: LlamaForCausalLM(config), job.device)
+    job.on_loaded(model)
+    for index in range(job.steps):
+        prompt = random_tokens(job, model, _FIRST_PROMPT_TOKENS + index * _PROMPT_GROWTH, index)
+        logits = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=_REPLY_TOKENS,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        ).logits
+        job.finish_step(torch.cat(logits))
+    job.traffic.passes = _REPLY_TOKENS
+    job.traffic.unread_bytes = model.get_input_embeddings().weight.nbytes
+    if not job.tiny:
+        job.traffic.varying_bytes = torch.cuda.max_memory_allocated() - weight_bytes(model)
 
 
 def mixture_of_experts(job: Job) -> None:
