@@ -35,7 +35,8 @@ def pytest_collection_modifyitems(items):
     if not os.environ.get("FOREFETCH_TEST_GPU"):
         return
     slow = [item for item in items if item.get_closest_marker("slow")]
-    slow.sort(key=lambda item: item.path.name != "test_programs.py")  # These run twice.
+    run_twice = ("test_programs.py", "test_tensors.py")
+    slow.sort(key=lambda item: item.path.name not in run_twice)
     alone = [item for item in items if item.get_closest_marker("alone")]
     quick = [item for item in items if item not in slow + alone]
     items[:] = [item for pair in zip_longest(slow, quick) for item in pair if item] + alone
@@ -129,9 +130,12 @@ class Gpu:
         """Runs a command under `forefetch run OPTIONS`."""
         return self.cli("run", *options, "--", *self._spell(command), **settings)
 
-    def oversubscribe(self, name, *command, options=(), env=None):
-        """Runs a program resident and then at 1.5x, and checks its results and its memory."""
-        resident = self.plain(*command, env=env, queued=True).output
+    def oversubscribe(self, name, *command, options=(), env=None, plainly=None):
+        """Runs a program resident and then at 1.5x, and checks its results and its memory.
+
+        `plainly` is the resident run's command, for a program that itself calls forefetch.
+        """
+        resident = self.plain(*(plainly or command), env=env, queued=True).output
         budget = int(resident["footprint"] / OVERSUBSCRIPTION)
         options = ("--gpu-budget", budget, *options)
         result = self.run(*command, options=options, env=env, queued=True)

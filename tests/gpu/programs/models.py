@@ -1,5 +1,7 @@
 """PyTorch models with seeded random weights, and the loops that run them."""
 
+import json
+
 import steps
 import torch
 from steps import WIDTH
@@ -47,9 +49,21 @@ def tokens(seed, count):
     return torch.randint(32_000, (1, count), generator=torch.Generator().manual_seed(seed)).cuda()
 
 
-def run(step):
+def run(step, footprint=torch.cuda.max_memory_reserved):
     """Runs a step that returns a tensor."""
-    steps.run(lambda i: step(i).detach().float().cpu().numpy(), torch.cuda.max_memory_reserved)
+    steps.run(lambda i: step(i).detach().float().cpu().numpy(), footprint)
+
+
+def run_carved(model, step):
+    """Also prints the share of the weights that begin where another ends.
+
+    The footprint counts only live tensors, since a warm-up block may lie unused in the cache.
+    """
+    weights = list(model.parameters())
+    ends = {weight.data_ptr() + weight.nbytes for weight in weights}
+    carved = sum(weight.nbytes for weight in weights if weight.data_ptr() in ends)
+    print(json.dumps({"carved_share": carved / sum(weight.nbytes for weight in weights)}))
+    run(step, torch.cuda.max_memory_allocated)
 
 
 def train(model, optimizer, loss_of):
