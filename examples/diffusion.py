@@ -19,7 +19,9 @@ from diffusers import (
 
 torch.manual_seed(0)
 if sys.argv[1:]:
-    pipeline = DiffusionPipeline.from_pretrained(sys.argv[1], torch_dtype=torch.bfloat16).to("cuda")
+    pipeline = DiffusionPipeline.from_pretrained(
+        sys.argv[1], dtype=torch.bfloat16, device_map="cuda"
+    )
     images = pipeline("A lighthouse at dawn").images
 else:
     torch.set_default_dtype(torch.bfloat16)

@@ -17,7 +17,7 @@ NEW_TOKENS = 32
 torch.manual_seed(0)
 if name := next(iter(sys.argv[1:]), None):
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).cuda()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, device_map="cuda")
     prompt = tokenizer("A GPU that is too small", return_tensors="pt").input_ids
 else:
     config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=11)
