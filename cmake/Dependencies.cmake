@@ -18,7 +18,14 @@ function(_forefetch_add_abseil)
   set(ABSL_PROPAGATE_CXX_STD ON CACHE BOOL "" FORCE)
   # Newer standard libraries no longer supply <cstdint> where this release assumes it.
   string(APPEND CMAKE_CXX_FLAGS " -w -include cstdint")
+  # One translation unit a library halves the time. These files reuse a neighbour's private names.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
   add_subdirectory(${abseil_source} ${PROJECT_BINARY_DIR}/abseil EXCLUDE_FROM_ALL)
+  set(apart strings/numbers.cc time/time.cc time/internal/cctz/src/time_zone_posix.cc)
+  list(TRANSFORM apart PREPEND ${abseil_source}/absl/)
+  set_source_files_properties(${apart} TARGET_DIRECTORY absl_strings absl_time
+                              PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 _forefetch_add_abseil()
 
