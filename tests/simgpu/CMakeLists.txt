@@ -65,6 +65,17 @@ target_link_libraries(simgpu_cupti PRIVATE simgpu_cuda)
 # Beside a real driver it then fails to load, instead of failing at its first call.
 target_link_options(simgpu_cupti PRIVATE LINKER:-z,now)
 
+# PyTorch's allocator, in a folder of its own so that it never hides a real PyTorch's libraries.
+foreach(name c10 c10_cuda)
+  add_library(simgpu_${name} SHARED)
+  simgpu_configure(simgpu_${name})
+  set_target_properties(simgpu_${name} PROPERTIES OUTPUT_NAME ${name}
+    INSTALL_RPATH "$ORIGIN;$ORIGIN/.." LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim/torch)
+endforeach()
+target_sources(simgpu_c10 PRIVATE torch/c10.cpp)
+target_sources(simgpu_c10_cuda PRIVATE torch/allocator.cpp)
+target_link_libraries(simgpu_c10_cuda PRIVATE simgpu_c10 simgpu_cudart)
+
 simgpu_program(layers simgpu_cudart layers.cpp)
 simgpu_program(layers-static simgpu_cudart_static layers.cpp)
 simgpu_program(chase simgpu_cudart chase.cpp)

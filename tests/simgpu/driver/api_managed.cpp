@@ -74,16 +74,20 @@ CUresult MemPrefetchBatch(CUdeviceptr* addresses, std::size_t* sizes, std::size_
 
 CUresult MemDiscardBatch(CUdeviceptr* addresses, std::size_t* sizes, std::size_t count,
                          unsigned long long flags, CUstream handle) {
+  Require(Config().discard != 0, CUDA_ERROR_NOT_SUPPORTED);
   RequireBatch(addresses, sizes, count, flags, handle);
   const StreamPtr stream = GetStream(handle);
   RequireNotCapturing(*stream);
+  // Running as soon as it can shows a discard that waits for too little. Running only when it must
+  // shows later work that does not wait for it.
+  const auto kind = Config().late_discards != 0 ? Work::Kind::kDevice : Work::Kind::kPrefetch;
   for (std::size_t i = 0; i < count; ++i) {
     const std::weak_ptr<ManagedRange> range = ManagedRegion(addresses[i], sizes[i]).managed;
-    Submit(stream, {Work::Kind::kDevice, [range, address = addresses[i], size = sizes[i]](
-                                             const Operation&, Nanos ready) {
-                      if (const auto live = range.lock()) live->Discard(address, size);
-                      return ready;
-                    }});
+    Submit(stream,
+           {kind, [range, address = addresses[i], size = sizes[i]](const Operation&, Nanos ready) {
+              if (const auto live = range.lock()) live->Discard(address, size);
+              return ready;
+            }});
   }
   return CUDA_SUCCESS;
 }

@@ -11,6 +11,7 @@ struct Graphs {
   std::vector<std::shared_ptr<Capture>> captures;
   Handles<CUgraph, Graph> graphs;
   Handles<CUgraphExec, Graph> executables;
+  std::uint64_t last_capture_id = 0;
 };
 
 Graphs& TheGraphs() {
@@ -54,6 +55,8 @@ void Close(const std::shared_ptr<Capture>& capture) {
   }
   capture->streams.clear();
   std::erase(TheGraphs().captures, capture);
+  // cuStreamGetCaptureInfo may have given out its handle.
+  TheGraphs().graphs.Remove(reinterpret_cast<CUgraph>(capture->graph.get()));
 }
 
 CUresult StreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
@@ -61,8 +64,8 @@ CUresult StreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   Require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED);
   Require(stream != stream->context->legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   Require(stream->capture == nullptr, CUDA_ERROR_ILLEGAL_STATE);
-  stream->capture =
-      std::make_shared<Capture>(Capture{mode, &ThisThread(), {stream}, std::make_shared<Graph>()});
+  stream->capture = std::make_shared<Capture>(Capture{
+      mode, &ThisThread(), {stream}, std::make_shared<Graph>(), ++TheGraphs().last_capture_id});
   TheGraphs().captures.push_back(stream->capture);
   return CUDA_SUCCESS;
 }
@@ -110,6 +113,37 @@ std::shared_ptr<Graph> GetGraph(CUgraph handle) {
 // A node's handle is its position, counted from one.
 CUgraphNode NodeHandle(std::size_t position) { return reinterpret_cast<CUgraphNode>(position); }
 
+CUresult StreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                              CUgraph* graph, const CUgraphNode** dependencies,
+                              const CUgraphEdgeData** edges, std::size_t* count) {
+  static constexpr CUgraphEdgeData kPlainEdge{};
+  StreamIsCapturing(handle, status);
+  if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
+  Capture& capture = *GetStream(handle)->capture;
+  capture.last_node = NodeHandle(capture.graph->size());
+  if (id != nullptr) *id = capture.id;
+  if (graph != nullptr) *graph = TheGraphs().graphs.Add(capture.graph);
+  if (dependencies != nullptr) *dependencies = &capture.last_node;
+  if (edges != nullptr) *edges = &kPlainEdge;
+  if (count != nullptr) *count = capture.graph->empty() ? 0 : 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult StreamGetCaptureInfoV2(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode** dependencies,
+                                std::size_t* count) {
+  return StreamGetCaptureInfo(handle, status, id, graph, dependencies, nullptr, count);
+}
+
+CUresult StreamGetCaptureInfoV1(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id) {
+  return StreamGetCaptureInfoV2(handle, status, id, nullptr, nullptr, nullptr);
+}
+
+CUresult GraphClone(CUgraph* clone, CUgraph original) {
+  Require(clone != nullptr);
+  return Answer(clone, TheGraphs().graphs.Add(std::make_shared<Graph>(*GetGraph(original))));
+}
+
 CUresult GraphCreate(CUgraph* graph, unsigned flags) {
   Require(graph != nullptr && flags == 0);
   return Answer(graph, TheGraphs().graphs.Add(std::make_shared<Graph>()));
@@ -139,6 +173,21 @@ CUresult GraphInstantiate(CUgraphExec* executable, CUgraph handle, unsigned long
   Require(executable != nullptr);
   return Answer(executable,
                 TheGraphs().executables.Add(std::make_shared<Graph>(*GetGraph(handle))));
+}
+
+CUresult GraphInstantiateWithLog(CUgraphExec* executable, CUgraph handle, CUgraphNode* /*culprit*/,
+                                 char* /*log*/, std::size_t /*log_size*/) {
+  return GraphInstantiate(executable, handle, 0);
+}
+
+CUresult GraphInstantiateWithParams(CUgraphExec* executable, CUgraph handle,
+                                    CUDA_GRAPH_INSTANTIATE_PARAMS* parameters) {
+  Require(parameters != nullptr);
+  parameters->hErrNode_out = nullptr;
+  parameters->result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
+  GraphInstantiate(executable, handle, parameters->flags);
+  parameters->result_out = CUDA_GRAPH_INSTANTIATE_SUCCESS;
+  return CUDA_SUCCESS;
 }
 
 CUresult GraphLaunch(CUgraphExec handle, CUstream stream_handle) {
@@ -232,10 +281,18 @@ SIMGPU_EXPORT_TWINS(cuStreamBeginCapture, , _ptsz, 10000, kInit, StreamBeginCapt
 SIMGPU_EXPORT_TWINS(cuStreamBeginCapture, _v2, _ptsz, 10010, kInit, StreamBeginCapture, 2)
 SIMGPU_EXPORT_TWINS(cuStreamEndCapture, , _ptsz, 10000, kInit, StreamEndCapture, 2)
 SIMGPU_EXPORT_TWINS(cuStreamIsCapturing, , _ptsz, 10000, kInit, StreamIsCapturing, 2)
+SIMGPU_EXPORT_TWINS(cuStreamGetCaptureInfo, , _ptsz, 10010, kInit, StreamGetCaptureInfoV1, 3)
+SIMGPU_EXPORT_TWINS(cuStreamGetCaptureInfo, _v2, _ptsz, 11030, kInit, StreamGetCaptureInfoV2, 6)
+SIMGPU_EXPORT_TWINS(cuStreamGetCaptureInfo, _v3, _ptsz, 12030, kInit, StreamGetCaptureInfo, 7)
 SIMGPU_EXPORT(cuThreadExchangeStreamCaptureMode, , 10010, kInit, ThreadExchangeStreamCaptureMode, 1)
 SIMGPU_EXPORT(cuGraphCreate, , 10000, kInit, GraphCreate, 2)
 SIMGPU_EXPORT(cuGraphAddKernelNode, _v2, 12000, kContext, GraphAddKernelNode, 5)
 SIMGPU_EXPORT(cuGraphGetNodes, , 10000, kInit, GraphGetNodes, 3)
+SIMGPU_EXPORT(cuGraphClone, , 10000, kInit, GraphClone, 2)
+SIMGPU_EXPORT(cuGraphInstantiate, , 10000, kContext, GraphInstantiateWithLog, 5)
+SIMGPU_EXPORT(cuGraphInstantiate, _v2, 11000, kContext, GraphInstantiateWithLog, 5)
+SIMGPU_EXPORT_TWINS(cuGraphInstantiateWithParams, , _ptsz, 12000, kContext,
+                    GraphInstantiateWithParams, 3)
 SIMGPU_EXPORT(cuGraphInstantiateWithFlags, , 11040, kContext, GraphInstantiate, 3)
 SIMGPU_EXPORT_TWINS(cuGraphLaunch, , _ptsz, 10000, kContext, GraphLaunch, 2)
 SIMGPU_EXPORT(cuGraphDestroy, , 10000, kInit, GraphDestroy, 1)

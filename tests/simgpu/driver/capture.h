@@ -16,6 +16,8 @@ struct Capture {
   const Thread* thread = nullptr;
   std::vector<StreamPtr> streams;  // The first began it. Empty once it has ended.
   std::shared_ptr<Graph> graph;
+  std::uint64_t id = 0;
+  CUgraphNode last_node = nullptr;  // What cuStreamGetCaptureInfo points at.
   bool invalidated = false;
 };
 

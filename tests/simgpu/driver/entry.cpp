@@ -56,6 +56,11 @@ bool forked_after_init = false;
   pthread_atfork(nullptr, nullptr, [] { forked_after_init = Sim().process != 0; });
 }
 
+bool Offered(const Entry& entry) {
+  return std::cmp_less_equal(entry.version, Config().driver_version) &&
+         (Config().discard != 0 || std::strcmp(entry.name, "cuMemDiscardBatchAsync") != 0);
+}
+
 CUresult GetProcAddress(const char* name, void** address, int version, cuuint64_t flags,
                         CUdriverProcAddressQueryResult* status) {
   Require(name != nullptr && address != nullptr &&
@@ -65,7 +70,7 @@ CUresult GetProcAddress(const char* name, void** address, int version, cuuint64_
   auto result = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   for (const Entry* entry = Entry::First(); entry != nullptr; entry = entry->next) {
     if (std::strcmp(entry->name, name) != 0 || (entry->per_thread && !per_thread) ||
-        std::cmp_greater(entry->version, Config().driver_version)) {
+        !Offered(*entry)) {
       continue;
     }
     result = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;

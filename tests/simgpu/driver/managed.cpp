@@ -238,7 +238,7 @@ Nanos EvictManaged(Device& device, std::size_t bytes, Nanos time) {
 }
 
 ManagedRange::ManagedRange(CUdeviceptr base, std::size_t size)
-    : blocks_(RoundUp(size, kChunk) / kChunk) {
+    : size_(size), blocks_(RoundUp(size, kChunk) / kChunk) {
   for (std::size_t i = 0; i < blocks_.size(); ++i) blocks_[i].base = base + i * kChunk;
   ForEachBlock(base, size, [](Block& block, PageMask pages) { block.pages = pages; });
 }
@@ -282,15 +282,16 @@ Nanos ManagedRange::AccessFromHost(CUdeviceptr address, std::size_t size, Access
 }
 
 void ManagedRange::Discard(CUdeviceptr address, std::size_t size) {
-  // Discarded contents are indeterminate, so they are spoilt where that is cheap.
   const bool outward = Config().discard_rounds_outward != 0;
   const CUdeviceptr limit = blocks_.back().base + BytesIn(blocks_.back().pages);
   const CUdeviceptr begin = outward ? address / kBigPage * kBigPage : RoundUp(address, kBigPage);
   const CUdeviceptr end = std::min<CUdeviceptr>(
       limit, outward ? RoundUp(address + size, kBigPage) : (address + size) / kBigPage * kBigPage);
   if (begin >= end) return;
+  Sim().stats.discarded_bytes += end - begin;
+  // The last big page may reach beyond what the process has mapped.
+  Poison(BytesAt(begin), std::min(end, blocks_.front().base + size_) - begin);
   ForEachBlock(begin, end - begin, [](Block& block, PageMask pages) {
-    *BytesAt(FirstAddress(block, pages)) ^= std::byte{0xA5};
     for (int processor = kHost; processor < DeviceCount(); ++processor) {
       Drop(block, processor, pages);
       block.at(processor).remote &= ~pages;
@@ -327,6 +328,12 @@ void ManagedRange::Advise(CUdeviceptr address, std::size_t size, CUmem_advise ad
     }
     RemapAfterMove(block, block.pages, MapCause::kPolicy, Now());
   });
+}
+
+std::size_t ManagedRange::BytesOnHost() {
+  std::size_t bytes = 0;
+  for (Block& block : blocks_) bytes += BytesIn(block.at(kHost).resident);
+  return bytes;
 }
 
 std::size_t FaultHandler::Touch(const Piece& piece, Access access) {

@@ -62,8 +62,10 @@ class ManagedRange {
   Nanos AccessFromHost(CUdeviceptr address, std::size_t size, Access access, Nanos time);
   void Discard(CUdeviceptr address, std::size_t size);
   void Advise(CUdeviceptr address, std::size_t size, CUmem_advise advice, int processor);
+  std::size_t BytesOnHost();
 
  private:
+  std::size_t size_;
   std::vector<Block> blocks_;
 };
 

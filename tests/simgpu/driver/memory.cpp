@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "tests/simgpu/driver/managed.h"
+#include "tests/simgpu/driver/vmm.h"
 
 namespace simgpu {
 namespace {
@@ -106,14 +107,16 @@ Region* FindRegion(CUdeviceptr address) {
 }
 
 std::vector<Piece> Resolve(const Context& context, Agent agent, CUdeviceptr address,
-                           std::size_t size, Access access) {
+                           std::size_t size, Access access, std::uint64_t sequence) {
   std::vector<Piece> pieces;
   while (size != 0) {
     Region* region = FindRegion(address);
-    Require(region != nullptr && Reaches(context, agent, *region, access),
+    Require(region != nullptr && Reaches(context, agent, *region, access) &&
+                sequence > region->unmapped_after,
             CUDA_ERROR_ILLEGAL_ADDRESS);
     const std::size_t offset = address - region->base;
     const std::size_t length = std::min(size, region->size - offset);
+    if (region->physical != nullptr) PoisonUntouched(*region->physical, offset, length);
     pieces.push_back({region, address, region->data + offset, length});
     address += length;
     size -= length;

@@ -31,7 +31,7 @@ struct Runnable {
   Nanos ready = 0;
 
   Work::Kind kind() const { return operation->work.kind; }
-  // Changes no bytes, so running it early hides no missing dependency.
+  // Changes no bytes that are still wanted, so running it early hides no missing dependency.
   bool passive() const { return kind() <= Work::Kind::kPrefetch; }
 };
 
@@ -211,6 +211,8 @@ std::vector<OperationPtr> Tails(const Context& context) {
   for (const StreamPtr& stream : context.streams) tails.push_back(stream->tail);
   return tails;
 }
+
+std::uint64_t LastSequence() { return TheQueues().last_sequence; }
 
 void FinishPrefetches() {
   for (;;) {

@@ -24,4 +24,7 @@ std::vector<OperationPtr> Tails(const Context& context);
 // Runs the prefetches that wait for nothing else, so that the final counts include them.
 void FinishPrefetches();
 
+// The sequence number of the last operation submitted.
+std::uint64_t LastSequence();
+
 }  // namespace simgpu

@@ -21,6 +21,7 @@ namespace simgpu {
   X(concurrent_managed, "CONCURRENT_MANAGED", 1)                \
   X(vmm, "VMM", 1)                                              \
   X(host_vmm, "HOST_VMM", 1)                                    \
+  X(discard, "DISCARD", 1)                                      \
   X(peer_access, "PEER_ACCESS", 1)                              \
   /* Time. */                                                   \
   X(link_rate, "LINK_RATE", 55'000'000'000)                     \
@@ -35,6 +36,7 @@ namespace simgpu {
   X(fail_code, "FAIL_CODE", 0)                                  \
   X(sites, "SITES", 0)                                          \
   X(early_events, "EARLY_EVENTS", 0)                            \
+  X(late_discards, "LATE_DISCARDS", 0)                          \
   X(hollow, "HOLLOW", 0)                                        \
   X(cupti_version, "CUPTI_VERSION", 0)                          \
   X(cupti_taken, "CUPTI_TAKEN", 0)                              \

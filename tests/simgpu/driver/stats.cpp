@@ -7,7 +7,7 @@
 #include <map>
 
 #include "tests/simgpu/driver/entry.h"
-#include "tests/simgpu/driver/memory.h"
+#include "tests/simgpu/driver/managed.h"
 #include "tests/simgpu/driver/scheduler.h"
 
 namespace simgpu {
@@ -24,6 +24,7 @@ Stats Snapshot() {
   stats.live_streams = Sim().streams.size();
   for (const auto& [base, region] : Regions()) {
     ++(region.kind == Region::Kind::kMapping ? stats.live_mappings : stats.live_allocations);
+    if (region.managed != nullptr) stats.managed_host_bytes += region.managed->BytesOnHost();
   }
   return stats;
 }

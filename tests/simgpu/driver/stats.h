@@ -21,6 +21,7 @@ namespace simgpu {
   X(prefetched_to_gpu)     \
   X(prefetched_to_host)    \
   X(evicted_bytes)         \
+  X(discarded_bytes)       \
   X(far_bytes)             \
   X(prefetch_calls)        \
   X(managed_allocations)   \
@@ -32,6 +33,7 @@ namespace simgpu {
   X(peak_device_bytes)     \
   X(pinned_bytes)          \
   X(peak_pinned_bytes)     \
+  X(managed_host_bytes)    \
   X(live_allocations)      \
   X(live_handles)          \
   X(live_mappings)         \

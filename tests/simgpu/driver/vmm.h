@@ -12,4 +12,8 @@ const Pages* FindReservation(CUdeviceptr address);
 // keeps remapping cheap.
 void ExposeMapping(Region& region);
 
+// New physical memory holds poison. That is written just before a chunk's first access, so that
+// memory which is never used takes none of the host's.
+void PoisonUntouched(Physical& physical, std::size_t offset, std::size_t size);
+
 }  // namespace simgpu
