@@ -8,6 +8,7 @@ from bench.runner import Outcome, Sample
 GB = 10**9
 LINK = 50 * GB
 DENSE = {"unread_bytes": GB, "sparse_bytes": 0, "sparse_fraction": 1, "shared_bytes": 0}
+DENSE |= {"passes": 1, "varying_bytes": 0}
 
 
 def outcome(step_seconds, *, hashes=None, card=0, finite=True):
@@ -20,7 +21,9 @@ def outcome(step_seconds, *, hashes=None, card=0, finite=True):
     for step, seconds in enumerate(step_seconds, 1):
         events.append({"event": "step", "time": events[-1]["time"] + seconds, "stats": stats(step)})
     done = {"hashes": hashes or ["a"] * len(step_seconds), "finite": finite, "traffic": DENSE}
-    events.append({"event": "done", "peak_reserved_bytes": 18 * GB, **done})
+    events.append(
+        {"event": "done", "peak_reserved_bytes": 18 * GB, "peak_live_bytes": 16 * GB, **done}
+    )
     return Outcome(events=events, samples=[Sample(0, GB, 90 * GB), Sample(3, GB + card, 89 * GB)])
 
 
@@ -52,6 +55,19 @@ def test_training_scales_the_cycles_bytes_to_a_step():
 def test_sparse_data_counts_only_where_it_is_read():
     traffic = DENSE | {"sparse_bytes": 4 * GB, "sparse_fraction": 0.25}
     assert metrics.bytes_to_cross(18 * GB, 12 * GB, traffic) == 2 * GB
+
+
+def test_each_pass_fetches_what_every_step_needs():
+    traffic = DENSE | {"passes": 2, "varying_bytes": 2 * GB}
+    assert metrics.bytes_to_cross(18 * GB, 12 * GB, traffic) == 6 * GB
+
+
+def test_pytorchs_cache_does_not_ease_the_bound_on_host_memory():
+    seen = outcome([0.5] * 6)
+    seen.all("step")[-1]["stats"]["peak_host_bytes"] = 7 * GB
+    result = summarize(seen, "requests")
+    assert (result["footprint"], result["live_overflow_bytes"]) == (16 * GB, 4 * GB)
+    assert (result["peak_host_bytes"], result["host_bound_bytes"]) == (7 * GB, 6_200_000_000)
 
 
 @pytest.mark.parametrize("fault", [{"hashes": ["a", "b"]}, {"finite": False}])

@@ -11,7 +11,10 @@ import pytest
 from bench.markdown import DOCS
 
 RESULTS = DOCS.parent / "bench/results"
-PUBLISHED = [RESULTS / f"{name}.json" for name in ("h200-noise", "h200-pairs", "h200")]
+MACHINE = {"gpu": "NVIDIA H200", "link_bytes_per_second": 51e9}
+MACHINE |= dict.fromkeys(
+    ("driver", "cuda", "torch", "transformers", "diffusers", "accelerate"), "1"
+)
 
 
 @pytest.fixture
@@ -31,19 +34,24 @@ def chart(docs, *results):
     return page.read_text()
 
 
-def results_file(folder, rows, **hardware):
-    published = json.loads(PUBLISHED[0].read_text())
-    path = folder / "more.json"
-    more = {"hardware": published["hardware"] | hardware, "results": rows}
-    path.write_text(json.dumps(published | more))
+def row(workload, variant="forefetch", **figures):
+    usual = {"error": None, "identical": True, "floor_ratio": 1, "step_ms": 100}
+    return {"workload": workload, "variant": variant, **usual, **figures}
+
+
+def results_file(folder, rows, name="run", **hardware):
+    path = folder / f"{name}.json"
+    run = {"hardware": MACHINE | hardware, "engine": "pinned", "results": rows}
+    path.write_text(json.dumps(run))
     return path
 
 
 def test_the_documented_command_gives_the_published_tables(docs):
     page = (DOCS / "performance.md").read_text()
-    command = page.partition("python -m bench.chart bench/results/{")[2]
-    names = command.partition("}.json")[0].split(",")
-    assert chart(docs, *(RESULTS / f"{name}.json" for name in names)) == page
+    commands = re.findall(r"python -m bench\.chart bench/results/\{?([\w,-]+)\}?\.json", page)
+    files = [[RESULTS / f"{name}.json" for name in names.split(",")] for names in commands]
+    (published,) = [each for each in files if each[0].exists()]
+    assert chart(docs, *published) == page
 
 
 def test_the_published_findings_give_the_published_tables(docs):
@@ -51,36 +59,63 @@ def test_the_published_findings_give_the_published_tables(docs):
     findings, link = re.search(
         r"compatibility (bench/\S+) --link (\S+)", pages[0].read_text()
     ).groups()
-    assert "18 of 18" in run("compatibility", findings, "--link", link, "--docs", docs).stdout
+    said = run("compatibility", findings, "--link", link, "--docs", docs).stdout
+    assert re.search(r" (\d+) of \1 programs were timed on a quiet card", said)
     assert [page.read_text() for page in pages] == [(DOCS / p.name).read_text() for p in pages]
 
 
 def test_one_slow_start_does_not_hide_the_cost_of_recording(docs):
     times = {"forefetch": 200, "record": 110} | {f"start-{n}": 100 for n in range(2, 6)}
-    published = json.loads(PUBLISHED[-1].read_text())["results"]
-    rows = [
-        row | {"step_ms": times[row["variant"]]}
-        for row in published
-        if row["workload"] == "decode" and row["variant"] in times
-    ]
+    rows = [row("decode", variant, step_ms=ms) for variant, ms in times.items()]
     assert "| `decode` | 100.0 | 110.0 | 1.10 |" in chart(docs, results_file(docs, rows))
 
 
 def test_a_paired_comparison_replaces_the_single_run(docs):
-    row = {"workload": "fits", "variant": "paired-stopped", "error": None, "identical": True}
-    row |= {"floor_ratio": 1.25, "interval": [1.125, 1.5], "total_ratio": 1.375}
-    failed = {"workload": "train", "variant": "paired-allocator", "error": "exit status 1"}
-    single = {"workload": "fits", "variant": "stopped", "error": None}
-    rows = [single | {"floor_ratio": 1.5, "step_ms": 45}, row, failed | {"floor_ratio": None}]
-    page = chart(docs, *PUBLISHED, results_file(docs, rows))
+    rows = [
+        row("fits"),
+        row("fits", "stopped", floor_ratio=1.5, step_ms=45),
+        row("fits", "paired-stopped", floor_ratio=1.25, interval=[1.125, 1.5], total_ratio=1.375),
+        row("train", "paired-allocator", error="exit status 1", floor_ratio=None),
+    ]
+    page = chart(docs, results_file(docs, rows))
     assert page.count("| The same after a recording has been stopped |") == 1
     assert "stopped | 1.250 | 1.125 to 1.500 | 1.375 | identical |" in page
     assert "pluggable allocator | failed | failed | failed | failed |" in page
 
 
 def test_link_rates_are_ordered_as_numbers(docs):
-    slow = results_file(docs, [], link_bytes_per_second=9.5e9)
-    assert "a link of 9.5 to 51.0 GB/s" in chart(docs, *PUBLISHED, slow)
+    slow = results_file(docs, [], "slow", link_bytes_per_second=9.5e9)
+    assert "a link of 9.5 to 51.0 GB/s" in chart(docs, results_file(docs, [row("decode")]), slow)
+
+
+def test_targets_that_are_not_ratios_to_the_floor_get_tables(docs):
+    memory = {"peak_reserved_bytes": 9e9, "live_overflow_bytes": 2e9, "peak_host_bytes": 3e9}
+    rows = [
+        row("decode"),
+        row("pretrained-decode", step_ms=104),
+        row("requests", host_bound_bytes=3.6e9, **memory),
+    ]
+    page = chart(docs, results_file(docs, rows))
+    assert "| `pretrained-decode` | 104.0 | `decode` | 100.0 | 1.04 | 1.05 |" in page
+    assert "| `requests` | 9.00 | 2.00 | 3.00 | 3.60 |" in page
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name"), [("NVIDIA H200", "h200.json"), ("NVIDIA H100 80GB HBM3", "h100.json")]
+)
+def test_parts_merge_into_a_file_named_after_the_card(docs, gpu, name):
+    first = [row("decode", error="timed out"), row("prefill", link_bytes_per_second=51e9)]
+    second = [row("decode", link_bytes_per_second=55e9)]
+    parts = [results_file(docs, rows, n, gpu=gpu) for n, rows in enumerate((first, second))]
+    assert run("merge", *parts, "--out", docs).returncode == 0
+    assert json.loads((docs / name).read_text())["results"] == [second[0], first[1]]
+    assert f"{gpu}, driver 1, CUDA 1, a link of 51.0 to 55.0 GB/s" in chart(docs, docs / name)
+
+
+def test_parts_from_different_cards_do_not_merge(docs):
+    parts = [results_file(docs, [row("decode")], gpu, gpu=gpu) for gpu in ("H100", "H200")]
+    assert "different GPUs" in run("merge", *parts, "--out", docs).stderr
+    assert not list(docs.glob("h?00.json"))
 
 
 @pytest.mark.parametrize("name", ["missing.json", "simgpu.json", ".gitignore"])

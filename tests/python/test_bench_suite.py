@@ -1,6 +1,7 @@
 """`python -m bench` with real workers and forks, on simgpu and with stand-ins for the models."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -16,12 +17,13 @@ pytestmark = pytest.mark.unsanitized
 
 @pytest.fixture
 def bench(sim):
-    def run(*arguments, check=True):
+    def run(*arguments, check=True, **variables):
         env = {
             "PYTHONPATH": f"{HERE / 'bench_stand_in'}:{ROOT}",
             "CHECKOUT": ROOT,
             "CUDA_MAJOR": next((sim.build / "sim").glob("libcupti.so.*")).suffix[1:],
             "STEPS": sim.folder / "steps",
+            **variables,
         }
         common = ("--build", sim.build, "--out", "my results", "--name", "run", "--tiny")
         return sim.plain(sys.executable, "-m", "bench", *common, *arguments, env=env, check=check)
@@ -39,6 +41,45 @@ def test_single_runs_are_compared_with_the_resident_one(sim, bench):
     found = results(sim)
     assert list(found) == ["resident", "forefetch", "stopped", "resident-again"]
     assert all(row["identical"] and len(row["steps_ms"]) == 200 for row in found.values())
+
+
+def test_a_model_is_saved_once_for_all_its_cases_and_then_removed(sim, bench):
+    assert "4 of 4" in bench("--only", "pretrained,pretrained-decode", "--quick").stdout
+    (folder,) = (sim.folder / "steps.saved").read_text().splitlines()
+    assert not Path(folder).parent.exists()
+
+
+def test_a_model_that_cannot_be_saved_costs_only_its_own_cases(bench):
+    result = bench("--only", "pretrained,train", "--quick", check=False, FAULT="full disk")
+    assert result.returncode == 1
+    assert "no space left" in result.stdout
+    assert "2 of 4" in result.stdout
+
+
+def test_another_build_runs_beside_the_first(sim, bench):
+    other = sim.folder / "other build"
+    for file in ("bin/forefetch", "lib/libforefetch.so"):
+        (other / file).parent.mkdir(parents=True)
+        shutil.copy(sim.build / file, other / file)
+    variant = f"fits:other:build={other}"
+    result = bench("--only", "fits", "--quick", "--steps", 3, "--counters", "--variant", variant)
+    assert result.stdout.count("  summary") == 2
+    assert [len(row["steps_ms"]) for row in results(sim).values()] == [3, 3, 3]
+    loaded = (sim.folder / "steps.libraries").read_text().splitlines()
+    assert loaded == ["", *(str((tree / "lib").resolve()) for tree in (sim.build, other))]
+
+
+def test_under_the_gpu_script_another_build_is_checked_too(sim):
+    other = sim.folder / "other"
+    for file in ("bin/forefetch", "lib/libforefetch.so"):
+        (other / file).parent.mkdir(parents=True)
+        (other / file).write_text("managed memory: on")
+        (other / file).chmod(0o755)
+    env = {"PYTHONPATH": ROOT, "FOREFETCH_TEST_GPU": 1, "FOREFETCH_BUILD": sim.build.resolve()}
+    command = ("-m", "bench", "--name", "run", "--variant", f"fits:other:build={other}")
+    result = sim.plain(sys.executable, *command, env=env, check=False)
+    assert result.returncode == 2
+    assert "can use managed memory" in result.stderr
 
 
 @pytest.mark.parametrize("name", ["stopped", "cupti", "allocator"])
@@ -86,6 +127,8 @@ def test_a_pair_whose_outputs_differ_fails(bench):
         ("--variant decode:resident", "label of its own"),
         ("--variant decode:a:ratio=0", "at least 1"),
         ("--variant decode:a:steps=0", "0 steps"),
+        ("--variant decode:a:build=nowhere", "has no bin/forefetch"),
+        ("--steps 0", "0 steps"),
     ],
 )
 def test_bad_arguments_are_explained(bench, arguments, complaint):

@@ -1,6 +1,7 @@
 """Replaces PyTorch and the models under `python -m bench --tiny`, and leaves the harness as it is.
 
-A step appends its process's id to the file named by STEPS. FAULT spoils the tested processes.
+A step appends its process's id to the file named by STEPS. Files beside it list the folders of
+saved models and of each case's library. FAULT spoils the processes that have it.
 """
 
 import importlib.metadata
@@ -20,6 +21,11 @@ def _tensor(content):
 
 def _workload(job):
     fault = os.environ.get("FAULT")
+    with open("/proc/self/maps") as maps, open(os.environ["STEPS"] + ".libraries", "a") as loaded:
+        folders = {
+            os.path.dirname(line[line.find("/") :]) for line in maps if "/libforefetch" in line
+        }
+        print(*folders, file=loaded)
     job.on_loaded(None)
     for step in range(job.steps):
         if fault == "crash" and step == job.steps // 2:
@@ -29,15 +35,34 @@ def _workload(job):
         job.on_step(_tensor(f"{step} {fault}"))
 
 
+def _save(job):
+    if os.environ.get("FAULT") == "full disk":
+        sys.exit("no space left")
+    with open(os.environ["STEPS"] + ".saved", "a") as saved:
+        saved.write(f"{job.folder}\n")
+    (job.folder / "weights").touch()
+
+
+def _load(job):
+    assert (job.folder / "weights").exists()
+    _workload(job)
+
+
 torch = mock.MagicMock(version=SimpleNamespace(cuda=os.environ["CUDA_MAJOR"] + ".0"))
 torch.cuda.is_initialized.return_value = False
-torch.empty.return_value.nbytes = 1
+torch.empty.return_value.nbytes = torch.ones.return_value.nbytes = 1
 sys.modules.update(
     {"torch": torch, "pynvml": None, "bench.peers": mock.Mock(), "accelerate": mock.Mock()}
 )
 sys.modules["bench.workloads"] = SimpleNamespace(
     __spec__=None,
     __path__=[os.path.join(os.environ["CHECKOUT"], "bench/workloads")],
-    WORKLOADS={"fits": _workload, "train": _workload},
+    WORKLOADS={
+        "fits": _workload,
+        "train": _workload,
+        "pretrained": _load,
+        "pretrained-decode": _load,
+    },
+    SAVERS={"llama": _save},
 )
 importlib.metadata.version = lambda _name: "0"
