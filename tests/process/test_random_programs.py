@@ -6,6 +6,7 @@ TEST_SEEDS=100-200 tries more of them.
 import os
 
 import pytest
+from measures import CAN_DISCARD
 from scenarios import reference, same_as_large_card, squeezed
 
 FIRST, LAST = map(int, os.environ.get("TEST_SEEDS", "1-4").split("-"))
@@ -47,6 +48,18 @@ def test_late_pointers_match_or_are_reported(sim, engine, env, seed):
         assert (result.returncode, result.stdout) == (1, ""), result.stderr
         assert "illegal" in result.stderr
         assert "--no-stream" in result.stderr
+
+
+@pytest.mark.parametrize(("engine", "env"), MODES)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_byte_of_every_tensor_matches(sim, engine, env, seed):
+    command = program(seed + 2000, "--tensors", 1, "--threads", 1 + (seed % 4 == 0))
+    timing = {"SIMGPU_SEED": seed if seed % 3 else 0, "SIMGPU_LATE_DISCARDS": seed % 2}
+    result = same_as_large_card(sim, engine, *command, env={**CAN_DISCARD, **timing, **env})
+    assert result.summary["peak_host_bytes"] > 0
+    assert result.summary["tensors"] > 0
+    if env != NO_STREAM:
+        assert result.summary["bytes_discarded"] > 0
 
 
 @pytest.mark.parametrize(("engine", "env"), MODES[1:])

@@ -1,14 +1,15 @@
 // Makes up a race-free CUDA program from a seed, runs it, and prints hashes of every byte that it
 // leaves behind. The output depends on the flags alone, never on timing or on the card.
 //
-// The program moves between phases, each a loop, and now and then does something out of turn.
+// The program moves between phases, each a loop, and now and then does something out of turn. With
+// --tensors, its memory comes from the stand-in for PyTorch's allocator.
 #include <array>
 #include <functional>
 #include <future>
 #include <random>
 #include <thread>
 
-#include "tests/programs/buffer.h"
+#include "tests/programs/tensors.h"
 
 namespace sample {
 namespace {
@@ -19,6 +20,7 @@ struct Shape {
   std::uint64_t visits;  // To phases.
   bool alone;            // No other thread uses CUDA, so the legacy stream is safe beside captures.
   bool late_pointers;
+  bool tensors;
 };
 
 class Program {
@@ -27,6 +29,7 @@ class Program {
     streams_.resize(1 + Draw(3));
     for (cudaStream_t& stream : streams_) stream = NewStream();
     if (shape.alone && Chance(2)) Ok(cudaStreamDestroy(std::exchange(streams_[0], nullptr)));
+    if (shape.tensors && Chance(2)) WarmUp(shape.bytes / (1 + Draw(2)), streams_[0]);
     for (Slot* slot : {&sum_, &table_, &uploaded_}) Create(*slot, 4096);
     for (std::size_t total = 0; total < shape.bytes; total += slots_.back().buffer.bytes()) {
       Create(slots_.emplace_back(), DrawSize());
@@ -55,7 +58,8 @@ class Program {
   using Step = std::function<void()>;
   struct Slot {
     Buffer buffer;
-    std::size_t stream = 0;  // The last to use it.
+    std::size_t stream = 0;       // The last to use it.
+    cudaStream_t home = nullptr;  // The one that it was allocated for.
   };
 
   std::size_t Draw(std::size_t bound) { return random_() % bound; }
@@ -65,7 +69,7 @@ class Program {
 
   std::size_t DrawSize() {
     if (Chance(8)) return (1 + Draw(kMiB / 4)) * sizeof(Word);
-    const std::size_t mib = Chance(24) ? shape_.largest_mib : 3 + Draw(4);
+    const std::size_t mib = Chance(24) ? shape_.largest_mib : 3 + Draw(shape_.tensors ? 7 : 4);
     return (mib * kMiB) - (Chance(2) ? Draw(4096) * sizeof(Word) : 0);
   }
 
@@ -83,12 +87,26 @@ class Program {
 
   void Create(Slot& slot, std::size_t bytes) {
     slot.stream = DrawStream();
-    const auto create = Chance(3) ? NewBufferAsync : NewBuffer;
-    slot.buffer = create(bytes, random_(), streams_[slot.stream]);
+    slot.home = streams_[slot.stream];
+    const auto create = shape_.tensors ? NewTensor : Chance(3) ? NewBufferAsync : NewBuffer;
+    slot.buffer = create(bytes, random_(), slot.home);
+  }
+
+  // Its home stream may reuse it at once, so that or the allocator must wait for its last user.
+  void DropTensor(const Slot& slot) {
+    cudaStream_t last = streams_[slot.stream];
+    if (Chance(2)) {
+      Torch().RecordStream(slot.buffer.data, last);
+    } else if (last != slot.home) {
+      Order(last, slot.home);
+    }
+    Drop(slot.buffer);
+    if (Chance(6)) Torch().EmptyCache();
   }
 
   void Destroy(Slot& slot) {
     output_.push_back(Download(slot.buffer, streams_[slot.stream]));
+    if (shape_.tensors) return DropTensor(slot);
     Ok(cudaFree(slot.buffer.data));
   }
 
@@ -97,7 +115,9 @@ class Program {
     const std::size_t stream = DrawStream();
     HashAll(Use(sum_, stream), Use(slot, stream), streams_[stream]);
     Stir(slot.buffer, sum_.buffer, streams_[stream]);
-    if (Chance(2)) {
+    if (shape_.tensors) {
+      DropTensor(slot);
+    } else if (Chance(2)) {
       Ok(cudaFreeAsync(slot.buffer.data, streams_[stream]));
     } else {
       // Unlike cudaMalloc's memory, cudaMallocAsync's is freed without a wait.
@@ -106,7 +126,7 @@ class Program {
     }
     if (&slot == uploaded_target_) uploaded_target_ = nullptr;
     if (&slot == stored_target_) stored_target_ = nullptr;
-    if (std::ranges::count(graph_slots_, &slot) > 0) graph_ = nullptr;
+    if (std::ranges::count(graph_slots_, &slot) > 0) DestroyGraph();
     Create(slot, Chance(2) ? slot.buffer.bytes() : DrawSize());
   }
 
@@ -139,7 +159,13 @@ class Program {
     Ok(cudaGraphLaunch(graph_, streams_[stream]));
   }
 
+  // Its last launch may still be queued.
+  void DestroyGraph() {
+    if (graph_ != nullptr) Ok(cudaGraphExecDestroy(std::exchange(graph_, nullptr)));
+  }
+
   void CaptureGraph() {
+    DestroyGraph();
     graph_slots_ = {&DrawSlot(), &DrawSlot()};
     cudaStream_t stream = NewStream();
     const auto mode = shape_.alone ? cudaStreamCaptureModeGlobal : cudaStreamCaptureModeThreadLocal;
@@ -161,10 +187,12 @@ class Program {
       case 2:
         return [=, this, &slot, &other] { CopyPart(slot, other, stream); };
       case 3:
-        return [=, this, &slot, bytes = Chance(2) ? 3 * kMiB : 8192] {
-          const Buffer scratch = NewBufferAsync(bytes, random_(), streams_[stream]);
+        return [=, this, &slot, bytes = Chance(2) ? (shape_.tensors ? 7 : 3) * kMiB : 8192] {
+          const auto create = shape_.tensors ? NewTensor : NewBufferAsync;
+          const Buffer scratch = create(bytes, random_(), streams_[stream]);
           Stir(scratch, Use(slot, stream), streams_[stream]);
           Stir(Use(sum_, stream), scratch, streams_[stream]);
+          if (shape_.tensors) return Drop(scratch);
           Ok(cudaFreeAsync(scratch.data, streams_[stream]));
         };
       case 4:
@@ -202,6 +230,7 @@ class Program {
   void Surprise() {
     Slot& slot = DrawSlot();
     const std::size_t stream = DrawStream();
+    if (shape_.tensors && Chance(3)) return Replace(slot);
     switch (Draw(shape_.late_pointers ? 16 : 12)) {
       case 0:  // One word of data that may have been read-only until now.
         return Stir(DrawPart(Use(slot, stream), 1), Use(sum_, stream), streams_[stream]);
@@ -235,7 +264,8 @@ class Program {
         cudaStream_t fresh = NewStream();
         Order(streams_[stream], fresh);
         cudaStream_t old = std::exchange(streams_[stream], fresh);
-        return Ok(old == nullptr ? cudaSuccess : cudaStreamDestroy(old));
+        // PyTorch never destroys a stream, and its allocator counts on that.
+        return Ok(old == nullptr || shape_.tensors ? cudaSuccess : cudaStreamDestroy(old));
       }
       case 11:
         return Read(slot, stream);
@@ -276,23 +306,29 @@ int main(int argc, char** argv) {
   std::uint64_t visits = 3;
   std::uint64_t threads = 1;
   std::uint64_t late = 0;
+  std::uint64_t tensors = 0;
   simgpu::ParseFlags({argv + 1, argv + argc},
                      {{"--seed", &seed, 0},
                       {"--size", &size, kMiB},
                       {"--visits", &visits, 1},
                       {"--threads", &threads, 1},
-                      {"--late-pointers", &late, 0}},
-                     "[--seed N] [--size SIZE] [--visits N] [--threads N] [--late-pointers 1]");
+                      {"--late-pointers", &late, 0},
+                      {"--tensors", &tensors, 0}},
+                     "[--seed N] [--size SIZE] [--visits N] [--threads N] [--late-pointers 1] "
+                     "[--tensors 1]");
   std::vector<std::future<std::vector<sample::Word>>> others;
   for (std::uint64_t i = 1; i < threads; ++i) {
     std::packaged_task task([=] {
-      return sample::Program(seed + (i << 32U), {size / 8, 4, visits, false, false}).Run();
+      return sample::Program(seed + (i << 32U), {size / 8, 4, visits, false, false, tensors != 0})
+          .Run();
     });
     others.push_back(task.get_future());
     // An error exits from wherever it is met, which would leave a finished thread unjoined.
     std::thread(std::move(task)).detach();
   }
-  std::vector output = sample::Program(seed, {size, 18, visits, threads == 1, late != 0}).Run();
+  std::vector output =
+      sample::Program(seed, {size, 18, visits, threads == 1, late != 0, tensors != 0}).Run();
   for (auto& other : others) std::ranges::copy(other.get(), std::back_inserter(output));
   for (const sample::Word word : output) sample::Print(word);
+  if (tensors != 0) sample::Finish();
 }
