@@ -36,7 +36,7 @@ extern "C" CUresult cuMemDiscardBatchAsync(CUdeviceptr* addresses, size_t* sizes
   X(StreamCreate, ) X(StreamCreateWithPriority, ) X(StreamDestroy, _v2) X(StreamQuery, )          \
   X(StreamSynchronize, ) X(StreamWaitEvent, ) X(StreamGetCtx, ) X(StreamGetFlags, )               \
   X(StreamIsCapturing, ) X(UserObjectCreate, ) X(UserObjectRelease, ) X(GraphRetainUserObject, )  \
-  X(StreamGetCaptureInfo, _v3) X(ThreadExchangeStreamCaptureMode, )                                     \
+  X(StreamGetCaptureInfo, _v3) X(ThreadExchangeStreamCaptureMode, )                               \
   X(EventCreate, ) X(EventDestroy, _v2) X(EventRecord, ) X(EventQuery, ) X(EventSynchronize, )    \
   X(EventElapsedTime, )                                                                           \
   X(MemAlloc, _v2) X(MemFree, _v2) X(MemGetInfo, _v2) X(MemGetAddressRange, _v2)                  \

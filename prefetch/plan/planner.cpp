@@ -44,7 +44,8 @@ absl::flat_hash_set<UnitId> ChooseFar(Plan& plan, const Costs& costs, const FarT
     unit.large |= large;
     if (use.evidence == Evidence::kDoubtful) continue;
     const auto time = large ? far_times.find(use.far_key()) : far_times.end();
-    unit.ns += time != far_times.end() ? time->second * use.far_share() : std::numeric_limits<double>::infinity();
+    unit.ns += time != far_times.end() ? time->second * use.far_share()
+                                       : std::numeric_limits<double>::infinity();
   }
   std::vector<std::tuple<bool, double, UnitId>> sparse;
   for (const auto& [id, unit] : reads) {

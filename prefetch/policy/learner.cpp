@@ -48,7 +48,9 @@ void Learner::AwaitOutcome(absl::Duration limit) {
 }
 
 void Learner::Run() {
-  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || lesson_.has_value(); };
+  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || lesson_.has_value();
+  };
   while (true) {
     mutex_.LockWhen(absl::Condition(&woken));
     const std::optional<Lesson> lesson = std::exchange(lesson_, std::nullopt);
@@ -97,8 +99,8 @@ Learner::Outcome Learner::PlanCycle(Cycle cycle, const Survey& survey) const {
     return {};
   }
   Plan plan = keeps_resident_set_ ? MakePlan(std::move(cycle), capacity, survey.costs,
-                                                    survey.far_times, {streamed_, survey.far_units})
-                                         : PlanInOrder(std::move(cycle), capacity);
+                                             survey.far_times, {streamed_, survey.far_units})
+                                  : PlanInOrder(std::move(cycle), capacity);
   const Bytes floor_bytes = FurthestNextUseBytes(plan.cycle, capacity);
   return {std::make_unique<Replayer>(std::move(plan)), floor_bytes};
 }

@@ -22,9 +22,9 @@ struct Need {
 
 // How things stand at a launch.
 struct Readings {
-  Bytes capacity = 0;  // Device memory that planned units may fill.
-  Bytes missed = 0;    // What launches needed and no move had asked for, since the process began.
-  bool pressed = false;    // Memory is short, or expected to be. No plan applies otherwise.
+  Bytes capacity = 0;    // Device memory that planned units may fill.
+  Bytes missed = 0;      // What launches needed and no move had asked for, since the process began.
+  bool pressed = false;  // Memory is short, or expected to be. No plan applies otherwise.
   bool plannable = false;  // The program's memory exceeds the capacity, and may be streamed.
 };
 

@@ -84,7 +84,8 @@ Moves Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs, const Reading
     recent_.push_back({now_, need.unit, need.size, kernel,
                        need.doubtful ? Evidence::kDoubtful : Evidence::kArgument, need.extent});
   }
-  if (setup_.sees_faults) recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
+  if (setup_.sees_faults)
+    recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
   Follow(std::span(recent_).subspan(first), moves);
 
   if (active_) {

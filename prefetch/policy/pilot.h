@@ -15,7 +15,8 @@ class Pilot {
  public:
   struct Setup {
     bool sees_faults = false;
-    // False for the baseline that only replays the order of uses, and leaves eviction to the driver.
+    // False for the baseline that only replays the order of uses, and leaves eviction to the
+    // driver.
     bool keeps_resident_set = true;
     std::function<void()> on_lap = [] {};  // Called each time a replayed cycle is completed.
   };

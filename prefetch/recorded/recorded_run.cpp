@@ -89,7 +89,9 @@ class Gatherer {
     Timed(event.launch, event.time_ns, event.end_ns);
   }
   void operator()(const tracer::Copy& event) { Timed(event.launch, event.time_ns, event.end_ns); }
-  void operator()(const tracer::FarCost& event) { far_costs_[{event.allocation, event.offset}] = event.cycle_ns; }
+  void operator()(const tracer::FarCost& event) {
+    far_costs_[{event.allocation, event.offset}] = event.cycle_ns;
+  }
   void operator()(const tracer::Link& event) {
     run_.devices[event.device].link_bytes_per_ns = static_cast<double>(event.to_gpu) / 1e9;
   }

@@ -42,7 +42,7 @@ CUcontext PrimaryContext(int device) {
     std::optional<ScopedContext> context;
     if (current != primary) context.emplace(primary);
     const SpareCaptures spare;
-    return body(Process::Get()->CurrentDevice());
+    return body(Process::Get()->CurrentDevice().get());
   });
 }
 
@@ -59,10 +59,9 @@ void FreeOnDevice(void* pointer, int device, auto release) {
   const auto address = reinterpret_cast<CUdeviceptr>(pointer);
   OnDevice(device, [&](Device* ours) {
     if (ours == nullptr) return Cuda().MemFree(address);
-    const std::optional<AllocationTable::Entry> entry =
-        Process::Get()->allocations().Exchange(address, 0);
+    const std::optional<RegionMap::Entry> entry = Process::Get()->regions().Exchange(address, 0);
     if (entry && entry->owner != nullptr && entry->requested > 0) {
-      release(*entry->owner, entry->allocation);
+      release(*entry->owner, entry->region);
     } else {
       FOREFETCH_WARN_ONCE("the allocator was asked to free %p, which it does not hold", pointer);
     }
@@ -109,9 +108,9 @@ int SetContiguous(int device, Bytes bytes) {
 }  // namespace
 }  // namespace forefetch
 
-using forefetch::Allocation;
 using forefetch::Cuda;
 using forefetch::Device;
+using forefetch::Region;
 
 void* forefetch_alloc(size_t size, int device, void* stream) {
   if (size == 0) return nullptr;
@@ -126,8 +125,8 @@ void* forefetch_alloc(size_t size, int device, void* stream) {
 
 void forefetch_free(void* pointer, size_t /*size*/, int device, void* stream) {
   // PyTorch does not pass on record_stream, so other streams may be using the memory too.
-  forefetch::FreeOnDevice(pointer, device, [&](Device& ours, const Allocation& allocation) {
-    ours.FreeInStream(allocation, forefetch::StreamOf(stream), false);
+  forefetch::FreeOnDevice(pointer, device, [&](Device& ours, const Region& region) {
+    ours.FreeInStream(region, forefetch::StreamOf(stream), false);
   });
 }
 
@@ -149,9 +148,8 @@ void* forefetch_segment_alloc(size_t size, int device, void* /*stream*/) {
 }
 
 void forefetch_segment_free(void* pointer, size_t /*size*/, int device, void* /*stream*/) {
-  forefetch::FreeOnDevice(pointer, device, [](Device& ours, const Allocation& allocation) {
-    ours.Free(allocation.address);
-  });
+  forefetch::FreeOnDevice(pointer, device,
+                          [](Device& ours, const Region& region) { ours.Free(region.address); });
 }
 
 int forefetch_contiguous_begin(int device, size_t bytes) {

@@ -7,7 +7,9 @@ namespace forefetch {
 
 class ABSL_SCOPED_LOCKABLE Unlocked {
  public:
-  explicit Unlocked(absl::Mutex& mutex) ABSL_UNLOCK_FUNCTION(mutex) : mutex_(mutex) { mutex_.Unlock(); }
+  explicit Unlocked(absl::Mutex& mutex) ABSL_UNLOCK_FUNCTION(mutex) : mutex_(mutex) {
+    mutex_.Unlock();
+  }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
   ~Unlocked() ABSL_UNLOCK_FUNCTION() { mutex_.Lock(); }

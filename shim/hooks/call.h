@@ -15,6 +15,7 @@ namespace forefetch::hooks {
 struct Call {
   runtime::DriverCall driver;  // The driver's function, with the program's arguments.
   CUstream default_stream;     // What a null stream means to this entry point.
+  runtime::Holder holder{};    // Of the addresses that the call lets escape.
 
   CUstream Resolve(CUstream stream) const { return stream == nullptr ? default_stream : stream; }
 };

@@ -25,9 +25,12 @@ runtime::Transfer Decode(const Copy& copy, Planes to, Planes from, std::size_t d
   const CUdeviceptr source =
       Locate(copy.srcMemoryType, copy.srcHost, copy.srcDevice,
              (((from.first * from.height) + copy.srcY) * copy.srcPitch) + copy.srcXInBytes);
-  const std::size_t pitch = source != 0 ? copy.srcPitch : copy.dstPitch;
-  const std::size_t slice = pitch * (source != 0 ? from.height : to.height);
-  return {destination, source, StridedSize(copy.WidthInBytes, pitch, copy.Height, slice, depth),
+  const auto rows = [&](CUdeviceptr address, std::size_t pitch, Planes planes) {
+    return address == 0 ? Range()
+                        : Range{address, StridedSize(copy.WidthInBytes, pitch, copy.Height,
+                                                     pitch * planes.height, depth)};
+  };
+  return {rows(destination, copy.dstPitch, to), rows(source, copy.srcPitch, from),
           copy.srcMemoryType == CU_MEMORYTYPE_HOST};
 }
 
@@ -36,16 +39,17 @@ runtime::Transfer DecodeVolume(const auto& copy) {
 }
 
 // Sizes are in elements, which between two pointers are bytes. Beside an array the size comes out
-// too small, which still names the right allocation and never reads past a host buffer.
+// too small, which still names the right extent and never reads past a host buffer.
 runtime::Transfer DecodeOperands(const CUDA_MEMCPY3D_BATCH_OP& copy) {
-  const auto address = [](const CUmemcpy3DOperand& end) {
-    return end.type == CU_MEMCPY_OPERAND_TYPE_POINTER ? end.op.ptr.ptr : 0;
+  const auto rows = [&extent = copy.extent](const CUmemcpy3DOperand& end) {
+    if (end.type != CU_MEMCPY_OPERAND_TYPE_POINTER) return Range();
+    const auto& layout = end.op.ptr;
+    const std::size_t pitch = layout.rowLength != 0 ? layout.rowLength : extent.width;
+    const std::size_t slice =
+        pitch * (layout.layerHeight != 0 ? layout.layerHeight : extent.height);
+    return Range{layout.ptr, StridedSize(extent.width, pitch, extent.height, slice, extent.depth)};
   };
-  const auto& layout = (address(copy.src) != 0 ? copy.src : copy.dst).op.ptr;
-  const auto& [width, height, depth] = copy.extent;
-  const std::size_t pitch = layout.rowLength != 0 ? layout.rowLength : width;
-  const std::size_t slice = pitch * (layout.layerHeight != 0 ? layout.layerHeight : height);
-  return {address(copy.dst), address(copy.src), StridedSize(width, pitch, height, slice, depth)};
+  return {rows(copy.dst), rows(copy.src)};
 }
 
 }  // namespace
@@ -58,7 +62,8 @@ CUresult SubmitBatch(const Call& call, const CUdeviceptr* destinations, const CU
                      const std::size_t* sizes, std::size_t count, CUstream stream) {
   if (destinations == nullptr || sources == nullptr || sizes == nullptr) return call.driver();
   std::vector<runtime::Transfer> transfers(count);
-  for (std::size_t i = 0; i < count; ++i) transfers[i] = {destinations[i], sources[i], sizes[i]};
+  for (std::size_t i = 0; i < count; ++i)
+    transfers[i] = {{destinations[i], sizes[i]}, {sources[i], sizes[i]}};
   return runtime::Copy(transfers, call.Resolve(stream), call.driver);
 }
 

@@ -28,8 +28,9 @@ runtime::Transfer ToTransfer(const CUDA_MEMCPY3D_PEER& copy);
 template <typename Destination, typename Source>
 CUresult CopyLinear(const Call& call, Destination destination, Source source, std::size_t size,
                     CUstream stream = nullptr) {
-  return Submit(call, {AddressOf(destination), AddressOf(source), size, std::is_pointer_v<Source>},
-                stream);
+  return Submit(
+      call, {{AddressOf(destination), size}, {AddressOf(source), size}, std::is_pointer_v<Source>},
+      stream);
 }
 
 inline CUresult CopyPeer(const Call& call, CUdeviceptr destination, CUcontext /*to*/,
@@ -70,14 +71,14 @@ CUresult CopyStridedBatch(const Call& call, std::size_t count, const CUDA_MEMCPY
 template <typename Element>
 CUresult Fill(const Call& call, CUdeviceptr destination, Element /*value*/, std::size_t count,
               CUstream stream = nullptr) {
-  return Submit(call, {.destination = destination, .size = count * sizeof(Element)}, stream);
+  return Submit(call, {{destination, count * sizeof(Element)}}, stream);
 }
 
 template <typename Element>
 CUresult FillRows(const Call& call, CUdeviceptr destination, std::size_t pitch, Element /*value*/,
                   std::size_t width, std::size_t rows, CUstream stream = nullptr) {
   const std::size_t size = StridedSize(width * sizeof(Element), pitch, rows);
-  return Submit(call, {.destination = destination, .size = size}, stream);
+  return Submit(call, {{destination, size}}, stream);
 }
 
 }  // namespace forefetch::hooks

@@ -14,27 +14,32 @@ CUresult EscapeKernel(const Call& call, const auto& node) {
     if (function == nullptr) function = reinterpret_cast<CUfunction>(node.kern);
   }
   return runtime::EscapeArguments({function, call.default_stream, node.kernelParams, node.extra},
-                                  call.driver);
+                                  call.holder, call.driver);
+}
+
+CUresult EscapeFill(const Call& call, const auto& fill) {
+  const Range rows{fill.dst, StridedSize(fill.width * fill.elementSize, fill.pitch, fill.height)};
+  return runtime::Escape({&rows, 1}, call.holder, call.driver);
 }
 
 CUresult EscapeOperations(const Call& call, const CUstreamBatchMemOpParams* operations,
                           unsigned count) {
-  std::vector<CUdeviceptr> addresses;
+  std::vector<Range> ranges;
   for (unsigned i = 0; operations != nullptr && i < count; ++i) {
     const CUstreamBatchMemOpType type = operations[i].operation;
     if (type == CU_STREAM_MEM_OP_WAIT_VALUE_32 || type == CU_STREAM_MEM_OP_WAIT_VALUE_64) {
-      addresses.push_back(operations[i].waitValue.address);
+      ranges.push_back({operations[i].waitValue.address});
     } else if (type == CU_STREAM_MEM_OP_WRITE_VALUE_32 || type == CU_STREAM_MEM_OP_WRITE_VALUE_64) {
-      addresses.push_back(operations[i].writeValue.address);
+      ranges.push_back({operations[i].writeValue.address});
     }
   }
-  return runtime::Escape(addresses, call.driver);
+  return runtime::Escape(ranges, call.holder, call.driver);
 }
 
 }  // namespace
 
 CUresult Escape(const Call& call, CUdeviceptr address) {
-  return runtime::Escape({&address, 1}, call.driver);
+  return runtime::Escape(std::array{Range{address}}, call.holder, call.driver);
 }
 
 CUresult Escape(const Call& call, const CUDA_KERNEL_NODE_PARAMS_v1& kernel) {
@@ -47,11 +52,12 @@ CUresult Escape(const Call& call, const CUDA_KERNEL_NODE_PARAMS_v2& kernel) {
 
 CUresult Escape(const Call& call, const CUDA_MEMCPY3D& copy) {
   const runtime::Transfer transfer = ToTransfer(copy);
-  return runtime::Escape(std::array{transfer.destination, transfer.source}, call.driver);
+  return runtime::Escape(std::array{transfer.destination, transfer.source}, call.holder,
+                         call.driver);
 }
 
 CUresult Escape(const Call& call, const CUDA_MEMSET_NODE_PARAMS& fill) {
-  return Escape(call, fill.dst);
+  return EscapeFill(call, fill);
 }
 
 CUresult Escape(const Call& call, const CUDA_BATCH_MEM_OP_NODE_PARAMS& batch) {
@@ -65,7 +71,7 @@ CUresult Escape(const Call& call, const CUgraphNodeParams& node) {
     case CU_GRAPH_NODE_TYPE_MEMCPY:
       return Escape(call, node.memcpy.copyParams);
     case CU_GRAPH_NODE_TYPE_MEMSET:
-      return Escape(call, node.memset.dst);
+      return EscapeFill(call, node.memset);
     case CU_GRAPH_NODE_TYPE_BATCH_MEM_OP:
       return EscapeOperations(call, node.memOp.paramArray, node.memOp.count);
     default:
@@ -87,12 +93,13 @@ CUresult OperateOnMemory(const Call& call, CUstream /*stream*/, unsigned count,
 
 CUresult Decompress(const Call& call, const CUmemDecompressParams* jobs, std::size_t count,
                     unsigned /*flags*/, std::size_t* /*failed_index*/, CUstream /*stream*/) {
-  std::vector<CUdeviceptr> addresses;
+  std::vector<Range> ranges;
   for (std::size_t i = 0; jobs != nullptr && i < count; ++i) {
-    addresses.insert(addresses.end(), {AddressOf(jobs[i].src), AddressOf(jobs[i].dst),
-                                       AddressOf(jobs[i].dstActBytes)});
+    ranges.insert(
+        ranges.end(),
+        {{AddressOf(jobs[i].src)}, {AddressOf(jobs[i].dst)}, {AddressOf(jobs[i].dstActBytes)}});
   }
-  return runtime::Escape(addresses, call.driver);
+  return runtime::Escape(ranges, call.holder, call.driver);
 }
 
 }  // namespace forefetch::hooks

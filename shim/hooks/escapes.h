@@ -30,6 +30,21 @@ CUresult EscapeFrom(const Call& call, auto... arguments) {
   }
 }
 
+// The same for a new node, whose graph is the second argument.
+template <int kIndex>
+CUresult EscapeToGraph(const Call& call, auto... arguments) {
+  return EscapeFrom<kIndex>(
+      {call.driver, call.default_stream, {.graph = ArgumentAt<1>(arguments...)}}, arguments...);
+}
+
+CUresult CreateTexture(const Call& call, CUtexObject* texture, auto... rest) {
+  return EscapeFrom<0>({call.driver, call.default_stream, {.texture = texture}}, rest...);
+}
+
+inline CUresult DestroyTexture(const Call& call, CUtexObject texture) {
+  return runtime::DestroyTexture(texture, call.driver);
+}
+
 template <int kIndex>
 CUresult ExportFrom(const Call& call, auto... arguments) {
   return runtime::Export(ArgumentAt<kIndex>(arguments...), call.driver);

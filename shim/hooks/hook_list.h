@@ -128,27 +128,28 @@
   ONE(GraphInstantiateWithFlags,              ,  11040,  3, NeedRoom)             \
   PTSZ(GraphInstantiateWithParams,            ,  12000,  3, NeedRoom)             \
   PTSZ(GraphUpload,                           ,  11010,  2, NeedRoom)             \
-  ONE(GraphAddKernelNode,                     ,  10000,  5, EscapeFrom<4>)        \
-  ONE(GraphAddKernelNode,                  _v2,  12000,  5, EscapeFrom<4>)        \
+  ONE(GraphAddKernelNode,                     ,  10000,  5, EscapeToGraph<4>)     \
+  ONE(GraphAddKernelNode,                  _v2,  12000,  5, EscapeToGraph<4>)     \
   ONE(GraphKernelNodeSetParams,               ,  10000,  2, EscapeFrom<1>)        \
   ONE(GraphKernelNodeSetParams,            _v2,  12000,  2, EscapeFrom<1>)        \
   ONE(GraphExecKernelNodeSetParams,           ,  10010,  3, EscapeFrom<2>)        \
   ONE(GraphExecKernelNodeSetParams,        _v2,  12000,  3, EscapeFrom<2>)        \
-  ONE(GraphAddMemcpyNode,                     ,  10000,  6, EscapeFrom<4>)        \
+  ONE(GraphAddMemcpyNode,                     ,  10000,  6, EscapeToGraph<4>)     \
   ONE(GraphMemcpyNodeSetParams,               ,  10000,  2, EscapeFrom<1>)        \
   ONE(GraphExecMemcpyNodeSetParams,           ,  10020,  4, EscapeFrom<2>)        \
-  ONE(GraphAddMemsetNode,                     ,  10000,  6, EscapeFrom<4>)        \
+  ONE(GraphAddMemsetNode,                     ,  10000,  6, EscapeToGraph<4>)     \
   ONE(GraphMemsetNodeSetParams,               ,  10000,  2, EscapeFrom<1>)        \
   ONE(GraphExecMemsetNodeSetParams,           ,  10020,  4, EscapeFrom<2>)        \
-  ONE(GraphAddBatchMemOpNode,                 ,  11070,  5, EscapeFrom<4>)        \
+  ONE(GraphAddBatchMemOpNode,                 ,  11070,  5, EscapeToGraph<4>)     \
   ONE(GraphBatchMemOpNodeSetParams,           ,  11070,  2, EscapeFrom<1>)        \
   ONE(GraphExecBatchMemOpNodeSetParams,       ,  11070,  3, EscapeFrom<2>)        \
-  ONE(GraphAddNode,                           ,  12020,  5, EscapeFrom<4>)        \
-  ONE(GraphAddNode,                        _v2,  12030,  6, EscapeFrom<5>)        \
+  ONE(GraphAddNode,                           ,  12020,  5, EscapeToGraph<4>)     \
+  ONE(GraphAddNode,                        _v2,  12030,  6, EscapeToGraph<5>)     \
   ONE(GraphNodeSetParams,                     ,  12020,  2, EscapeFrom<1>)        \
   ONE(GraphExecNodeSetParams,                 ,  12020,  3, EscapeFrom<2>)        \
   /* Other calls that keep an address. */                                         \
-  ONE(TexObjectCreate,                        ,   5000,  4, EscapeFrom<1>)        \
+  ONE(TexObjectCreate,                        ,   5000,  4, CreateTexture)        \
+  ONE(TexObjectDestroy,                       ,   5000,  1, DestroyTexture)       \
   ONE(TexRefSetAddress,                    _v2,   3020,  4, EscapeFrom<2>)        \
   ONE(TexRefSetAddress2D,                  _v3,   4010,  4, EscapeFrom<2>)        \
   ONE(PointerSetAttribute,                    ,   6000,  3, EscapeFrom<2>)        \

@@ -25,7 +25,7 @@ inline CUresult LaunchOnDevices(const Call& call, const CUDA_LAUNCH_PARAMS* laun
   for (unsigned i = 0; launches != nullptr && i < count; ++i) {
     const CUDA_LAUNCH_PARAMS& launch = launches[i];
     const CUresult result = runtime::EscapeArguments(
-        {launch.function, call.Resolve(launch.hStream), launch.kernelParams, nullptr},
+        {launch.function, call.Resolve(launch.hStream), launch.kernelParams, nullptr}, {},
         [] { return CUDA_SUCCESS; });
     if (result != CUDA_SUCCESS) return result;
   }

@@ -1,8 +1,8 @@
 #include "shim/hooks/memory.h"
 
-#include <mutex>
 #include <set>
 
+#include "base/fork_safe_mutex.h"
 #include "base/units.h"
 
 namespace forefetch::hooks {
@@ -18,7 +18,7 @@ class SpecialPools {
     const bool plain = properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                        properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
                        properties.handleTypes == CU_MEM_HANDLE_TYPE_NONE;
-    const std::scoped_lock lock(mutex_);
+    const ForkSafeLock lock(&mutex_);
     if (plain) {
       pools_.erase(pool);
     } else {
@@ -27,13 +27,13 @@ class SpecialPools {
   }
 
   bool Contains(CUmemoryPool pool) {
-    const std::scoped_lock lock(mutex_);
+    const ForkSafeLock lock(&mutex_);
     return pools_.contains(pool);
   }
 
  private:
-  std::mutex mutex_;
-  std::set<CUmemoryPool> pools_;
+  ForkSafeMutex mutex_;
+  std::set<CUmemoryPool> pools_ ABSL_GUARDED_BY(mutex_);
 };
 
 SpecialPools& ProcessSpecialPools() {

@@ -96,8 +96,9 @@ int Forward(const char* name, void* real, tracer::NcclOperation operation,
   }
   if (inside_nccl) return function(arguments...);
   const Transfer transfer = kDecode(arguments...);
-  const std::array buffers{AddressOf(transfer.source), AddressOf(transfer.destination)};
-  if (runtime::Escape(buffers, [] { return CUDA_SUCCESS; }) != CUDA_SUCCESS) {
+  const std::array buffers{Range{AddressOf(transfer.source)},
+                           Range{AddressOf(transfer.destination)}};
+  if (runtime::Escape(buffers, {}, [] { return CUDA_SUCCESS; }) != CUDA_SUCCESS) {
     return kUnhandledCudaError;
   }
   inside_nccl = true;

@@ -8,7 +8,7 @@ namespace forefetch {
 void RegionMap::Add(const Entry& entry, std::uint64_t launches) {
   const absl::MutexLock lock(&mutex_);
   const Range range = entry.region.range();
-  regions_.insert_or_assign(range.address, Known{entry, launches});
+  regions_.insert_or_assign(range.address, Known{entry, launches, {}, false});
   lowest_ = std::min<CUdeviceptr>(lowest_, RoundDown(range.address, GiB(4)));
   highest_ = std::max<CUdeviceptr>(highest_, RoundUp(range.end() + 1, GiB(4)));
 }

@@ -33,7 +33,7 @@ class RegionMap {
   enum class Report : std::uint8_t {
     kIgnored,
     kTaken,
-    kFirst,  // And the rest of the region is dead.
+    kFirst,          // And the rest of the region is dead.
     kContradictory,  // The region is one live extent from now on.
   };
 
@@ -68,9 +68,9 @@ class RegionMap {
  private:
   struct Known {
     Entry entry;
-    std::uint64_t launches_before = 0;
-    Extents extents{};
-    bool distrusted = false;
+    std::uint64_t launches_before;
+    Extents extents;
+    bool distrusted;
   };
 
   Known* Lookup(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -11,7 +11,7 @@ constexpr Bytes kFirstRoom = MiB(64);
 constexpr int kAttemptsWithRoom = 7;
 
 // Null if the request is left to the driver.
-Device* DeviceFor(const CUdeviceptr* address, std::size_t size, bool in_stream) {
+std::shared_ptr<Device> DeviceFor(const CUdeviceptr* address, std::size_t size, bool in_stream) {
   Process* process = Process::Get();
   if (process == nullptr || process->engine() == EngineKind::kNone || address == nullptr ||
       size == 0 || size < process->options().min_size) {
@@ -27,20 +27,21 @@ Device* DeviceFor(const CUdeviceptr* address, std::size_t size, bool in_stream) 
 // Frees through `release` if the address is ours, and otherwise answers as the driver would.
 CUresult FreeWith(CUdeviceptr address, DriverCall call, auto release) {
   Process* process = Process::Get();
-  if (process == nullptr || !process->allocations().MayHold(address)) return call();
+  if (process == nullptr || !process->regions().MayHold(address)) return call();
   return Guarded([&] {
-    const std::optional<AllocationTable::Entry> entry = process->allocations().Find(address);
+    const std::optional<RegionMap::Entry> entry = process->regions().Find(address);
     if (!entry) {
       // A second free must not take a whole block of the pool with it.
-      const bool pooled = std::ranges::any_of(
-          process->Devices(), [&](Device* device) { return device->engine().Encloses(address); });
+      const bool pooled = std::ranges::any_of(process->Devices(), [&](const auto& device) {
+        return device->engine().Encloses(address);
+      });
       return pooled ? CUDA_ERROR_INVALID_VALUE : call();
     }
     if (entry->owner == nullptr) {
       process->Forget(address);
       return call();
     }
-    const auto before = process->allocations().Exchange(address, 0);
+    const auto before = process->regions().Exchange(address, 0);
     if (!before || before->requested == 0) return CUDA_ERROR_INVALID_VALUE;
     const SpareCaptures spare;
     return release(*before->owner, *before);
@@ -53,7 +54,7 @@ CUresult WithRoom(DriverCall call) noexcept {
   CUresult result = call();
   Process* process = Process::Get();
   if (result != CUDA_ERROR_OUT_OF_MEMORY || process == nullptr) return result;
-  Device* device = process->FindCurrentDevice();
+  const std::shared_ptr<Device> device = process->FindCurrentDevice();
   if (device == nullptr) return result;
   const auto succeeds = [&](auto step) {
     return Guarded([&] {
@@ -77,9 +78,10 @@ CUresult WithRoom(DriverCall call) noexcept {
 
 CUresult Allocate(CUdeviceptr* address, std::size_t size, DriverCall call) noexcept {
   return Guarded([&] {
-    Device* device = DeviceFor(address, size, false);
+    const std::shared_ptr<Device> device = DeviceFor(address, size, false);
     if (device == nullptr) return WithRoom(call);
     const SpareCaptures spare;
+    Process::Get()->leases().Collect();
     return device->Allocate(size, *address);
   });
 }
@@ -93,7 +95,7 @@ CUresult AllocateAsync(CUdeviceptr* address, std::size_t size, CUstream stream,
     CUcontext owner = captured ? nullptr : ContextOf(stream);
     if (owner != nullptr) {
       const ScopedContext context(owner);
-      if (Device* device = DeviceFor(address, size, true)) {
+      if (const auto device = DeviceFor(address, size, true)) {
         const SpareCaptures spare;
         return device->AllocateInStream(size, stream, *address);
       }
@@ -103,16 +105,16 @@ CUresult AllocateAsync(CUdeviceptr* address, std::size_t size, CUstream stream,
 }
 
 CUresult Free(CUdeviceptr address, DriverCall call) noexcept {
-  return FreeWith(address, call, [&](Device& device, const AllocationTable::Entry&) {
+  return FreeWith(address, call, [&](Device& device, const RegionMap::Entry&) {
     const ScopedContext context(device.setup().context);
     return device.Free(address);
   });
 }
 
 CUresult FreeAsync(CUdeviceptr address, CUstream stream, DriverCall call) noexcept {
-  return FreeWith(address, call, [&](Device& device, const AllocationTable::Entry& entry) {
+  return FreeWith(address, call, [&](Device& device, const RegionMap::Entry& entry) {
     if (ContextOf(stream) == device.setup().context) {
-      device.FreeInStream(entry.allocation, stream, true);
+      device.FreeInStream(entry.region, stream, true);
       return CUDA_SUCCESS;
     }
     // No fence of the owner's covers another context's stream.
@@ -120,9 +122,9 @@ CUresult FreeAsync(CUdeviceptr address, CUstream stream, DriverCall call) noexce
                                                                 : Cuda().StreamSynchronize(stream);
     const ScopedContext context(device.setup().context);
     if (result == CUDA_SUCCESS) {
-      device.FreeInStream(entry.allocation, CU_STREAM_LEGACY, false);
+      device.FreeInStream(entry.region, CU_STREAM_LEGACY, false);
     } else {
-      Process::Get()->allocations().Exchange(address, entry.requested);
+      Process::Get()->regions().Exchange(address, entry.requested);
     }
     return result;
   });
@@ -133,7 +135,7 @@ CUresult ObserveManaged(CUdeviceptr* address, std::size_t size, DriverCall call)
   Process* process = Process::Get();
   if (result != CUDA_SUCCESS || process == nullptr) return result;
   Attempt([&] {
-    AllocationTable::Entry entry{{process->NewAllocationId(), {size}, *address}, 0, nullptr, size};
+    RegionMap::Entry entry{{process->NewAllocationId(), {size}, *address}, 0, nullptr, size};
     Cuda().CtxGetDevice(&entry.ordinal);
     process->Remember(entry);
   });

@@ -31,7 +31,7 @@ class CallbackObserver final : public tracer::ApiObserver {
   }
 
   void OnLaunchExit(const KernelLaunch& /*launch*/, CUresult /*result*/) override {
-    if (const std::unique_ptr<Submission> submission = std::move(under_way)) submission->End();
+    under_way.reset();
   }
 
   void OnManagedAllocation(CUdeviceptr address, std::size_t size) override {
@@ -41,7 +41,7 @@ class CallbackObserver final : public tracer::ApiObserver {
   void OnFree(CUdeviceptr address) override {
     Process* process = Process::Get();
     if (process == nullptr || inside_runtime) return;
-    const std::optional<AllocationTable::Entry> entry = process->allocations().Find(address);
+    const std::optional<RegionMap::Entry> entry = process->regions().Find(address);
     if (entry && entry->owner == nullptr) process->Forget(address);
   }
 };

@@ -41,28 +41,26 @@ CUcontext ContextOf(CUstream stream) {
 }
 
 Device::Device(Process& process, const EngineSetup& setup, std::unique_ptr<DeviceEngine> engine,
-               const Granularity& granularity)
+               Pilot::Setup pilot)
     : process_(process),
       setup_(setup),
-      granularity_(granularity),
       engine_(std::move(engine)),
-      pilot_(*engine_, [&process] {
-        if (tracer::Recording()) tracer::Record(tracer::Step{tracer::Now(), process.next_launch()});
-      }) {}
+      steering_(*engine_, setup.granularity, std::move(pilot)) {}
 
 Device::~Device() {
   Stop();
-  for (const AllocationTable::Entry& entry : process_.allocations().All()) {
-    if (entry.owner != this) continue;
-    process_.Forget(entry.allocation.address);
-    ProcessCounters().allocated_bytes -= entry.allocation.size();
+  for (const Region& region : deferred_) ProcessCounters().allocated_bytes -= region.size();
+}
+
+void Device::Disown() {
+  for (const RegionMap::Entry& entry : process_.regions().All()) {
+    if (entry.owner.get() == this && process_.Forget(entry.region.address))
+      ProcessCounters().allocated_bytes -= entry.region.size();
   }
-  for (const Allocation& allocation : deferred_)
-    ProcessCounters().allocated_bytes -= allocation.size();
 }
 
 void Device::Stop() {
-  pilot_.Stop();
+  steering_.Stop();
   engine_->Stop();
 }
 
@@ -72,7 +70,8 @@ void Device::ForgetStream(CUstream stream) {
   cache_.ForgetStream(stream);
 }
 
-void Device::Expect(absl::flat_hash_set<UnitId> allocations, Bytes bytes) {
+void Device::Expect(absl::flat_hash_set<UnitId> allocations, Bytes bytes, bool has_tensors) {
+  carves_only_bulky_ = !has_tensors;
   const absl::MutexLock lock(&mutex_);
   expected_ = std::move(allocations);
   unexpected_allowance_ = static_cast<std::int64_t>(bytes / 4);
@@ -86,42 +85,42 @@ void Device::CheckExpected(Identity identity) {
     if (unexpected_allowance_ >= 0) return;
     expected_.clear();
   }
-  if (!pilot_.ForgetWarmStart()) return;
+  if (!steering_.ForgetWarmStart()) return;
   Warn("--profile: %s was recorded with other allocations than this run makes; setting it aside",
        process_.options().profile.c_str());
   AddNote("the profile was set aside, because the program's allocations differ from it");
 }
 
 CUresult Device::Create(Bytes size, Bytes requested, CUdeviceptr& address) {
-  Allocation allocation{process_.NewAllocationId()};
+  Region region{process_.NewAllocationId()};
   {
     const absl::MutexLock lock(&mutex_);
-    allocation.identity = identities_.Take(size);
+    region.identity = identities_.Take(size);
   }
-  if (const CUresult result = engine_->Allocate(allocation); result != CUDA_SUCCESS) {
+  // A loader's warm-up block is dropped unused, so pinning memory for it would be wasted.
+  const bool may_defer = IsBulky(size, granularity().budget) && process_.ExpectsTensors();
+  if (const CUresult result = engine_->Allocate(region, may_defer); result != CUDA_SUCCESS) {
     const absl::MutexLock lock(&mutex_);
-    identities_.Return(allocation.identity);
+    identities_.Return(region.identity);
     return result;
   }
-  address = allocation.address;
-  process_.Remember({allocation, setup_.device, this, requested});
+  address = region.address;
+  steering_.Add(region);
+  process_.Remember({region, setup_.device, shared_from_this(), requested});
   Counters& counters = ProcessCounters();
   ++counters.allocations;
   AddWithPeak(counters.allocated_bytes, counters.peak_allocated_bytes, size);
-  granularity_.ForEachPiece(allocation.identity, 0, size, [&](const Granularity::Piece& piece) {
-    pilot_.OnAllocate(piece.unit);
-  });
-  if (granularity_.Plans(size)) CheckExpected(allocation.identity);
+  if (granularity().Plans(size)) CheckExpected(region.identity);
   return CUDA_SUCCESS;
 }
 
-void Device::Destroy(const Allocation& allocation) {
-  granularity_.ForEachPiece(allocation.identity, 0, allocation.size(),
-                            [&](const Granularity::Piece& piece) { pilot_.OnFree(piece.unit); });
-  engine_->Free(allocation);
-  ProcessCounters().allocated_bytes -= allocation.size();
+void Device::Destroy(const Region& region) {
+  steering_.Remove(region);
+  engine_->Free(region);
+  if (granularity().Plans(region.size())) steering_.Reconsider();
+  ProcessCounters().allocated_bytes -= region.size();
   const absl::MutexLock lock(&mutex_);
-  identities_.Return(allocation.identity);
+  identities_.Return(region.identity);
 }
 
 CUresult Device::CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address) {
@@ -151,17 +150,17 @@ std::optional<Event> Device::Fence() {
   return process_.captures().FenceUnlessCapturing(setup_.context);
 }
 
-CUresult Device::Retire(std::vector<Allocation> allocations) {
+CUresult Device::Retire(std::vector<Region> regions) {
   {
     const absl::MutexLock lock(&mutex_);
-    allocations.insert(allocations.end(), deferred_.begin(), deferred_.end());
+    regions.insert(regions.end(), deferred_.begin(), deferred_.end());
     deferred_.clear();
   }
-  if (allocations.empty()) return CUDA_SUCCESS;
+  if (regions.empty()) return CUDA_SUCCESS;
   const std::optional<Event> fence = Fence();
   if (!fence) {
     const absl::MutexLock lock(&mutex_);
-    deferred_.insert(deferred_.end(), allocations.begin(), allocations.end());
+    deferred_.insert(deferred_.end(), regions.begin(), regions.end());
     return CUDA_SUCCESS;
   }
   const CUresult result = AwaitFence(*fence);
@@ -170,23 +169,23 @@ CUresult Device::Retire(std::vector<Allocation> allocations) {
     const ScopedContext context(peer);
     if (const auto theirs = process_.captures().FenceUnlessCapturing(peer)) AwaitFence(*theirs);
   }
-  for (const Allocation& allocation : allocations) Destroy(allocation);
+  for (const Region& region : regions) Destroy(region);
   return result;
 }
 
-void Device::EndLoan(const Allocation& allocation) {
-  if (loans_.erase(allocation.address) > 0) lent_ -= allocation.size();
+void Device::EndLoan(const Region& region) {
+  if (loans_.erase(region.address) > 0) lent_ -= region.size();
 }
 
 CUresult Device::Free(CUdeviceptr address) {
-  const std::optional<AllocationTable::Entry> entry = process_.Forget(address);
+  const std::optional<RegionMap::Entry> entry = process_.Forget(address);
   if (!entry) return CUDA_ERROR_INVALID_VALUE;
   {
     const absl::MutexLock lock(&cache_mutex_);
-    EndLoan(entry->allocation);
+    EndLoan(entry->region);
     captured_.erase(address);
   }
-  return Retire({entry->allocation});
+  return Retire({entry->region});
 }
 
 bool Device::Shed(Bytes keep) {
@@ -195,12 +194,12 @@ bool Device::Shed(Bytes keep) {
     const absl::MutexLock lock(&cache_mutex_);
     ranges = cache_.Shed(keep);
   }
-  std::vector<Allocation> allocations;
+  std::vector<Region> regions;
   for (const Range& range : ranges) {
-    if (const auto entry = process_.Forget(range.address)) allocations.push_back(entry->allocation);
+    if (const auto entry = process_.Forget(range.address)) regions.push_back(entry->region);
   }
-  if (allocations.empty()) return false;
-  Retire(std::move(allocations));
+  if (regions.empty()) return false;
+  Retire(std::move(regions));
   return true;
 }
 
@@ -239,8 +238,8 @@ CUresult Device::AllocateInStream(Bytes size, CUstream stream, CUdeviceptr& addr
   }
 
   // When the card is full, memory is dearer than a fence.
-  const bool insist = Gate().Has(LaunchGate::kPressure) && granularity_.Plans(size_class);
-  const auto lend = [&](Bytes bytes) {
+  const bool insist = Gate().Has(LaunchGate::kPressure) && granularity().Plans(size_class);
+  const auto lend = [&](Bytes bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_mutex_) {
     loans_.insert(address);
     lent_ += bytes;
     most_lent_ = std::max(most_lent_, lent_);
@@ -253,7 +252,7 @@ CUresult Device::AllocateInStream(Bytes size, CUstream stream, CUdeviceptr& addr
     if (range) {
       address = range->address;
       lend(range->size);
-      process_.allocations().Exchange(address, size);
+      process_.regions().Exchange(address, size);
       return CUDA_SUCCESS;
     }
   }
@@ -264,12 +263,12 @@ CUresult Device::AllocateInStream(Bytes size, CUstream stream, CUdeviceptr& addr
   return result;
 }
 
-void Device::FreeInStream(const Allocation& allocation, CUstream stream, bool ordered) {
+void Device::FreeInStream(const Region& region, CUstream stream, bool ordered) {
   const bool capturing = IsCapturing(stream).value_or(true);
   const absl::MutexLock lock(&cache_mutex_);
-  EndLoan(allocation);
-  if (captured_.contains(allocation.address) || capturing) return;
-  cache_.Put({allocation.address, allocation.size()}, ordered ? stream : nullptr);
+  EndLoan(region);
+  if (captured_.contains(region.address) || capturing) return;
+  cache_.Put({region.address, region.size()}, ordered ? stream : nullptr);
 }
 
 }  // namespace forefetch

@@ -1,4 +1,4 @@
-// One CUDA context under forefetch: its engine, its pilot and its allocations.
+// One CUDA context under forefetch: its engine, its policy and its regions.
 #pragma once
 
 #include <memory>
@@ -6,19 +6,18 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "prefetch/policy/pilot.h"
-#include "shim/engines/device_engine.h"
 #include "shim/memory/reuse_cache.h"
+#include "shim/runtime/steering.h"
 
 namespace forefetch {
 
 class Process;
 
-// Thread-safe. The context must be current.
-class Device {
+// Thread-safe. The context must be current, and lasts for as long as a call shares the device.
+class Device : public std::enable_shared_from_this<Device> {
  public:
   Device(Process& process, const EngineSetup& setup, std::unique_ptr<DeviceEngine> engine,
-         const Granularity& granularity);
+         Pilot::Setup pilot);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
@@ -30,7 +29,13 @@ class Device {
 
   // Neither waits on the host. `ordered` says that `stream` is behind all uses of the memory.
   CUresult AllocateInStream(Bytes size, CUstream stream, CUdeviceptr& address);
-  void FreeInStream(const Allocation& allocation, CUstream stream, bool ordered);
+  void FreeInStream(const Region& region, CUstream stream, bool ordered);
+
+  // The allocator's reports, and a call that names a freed tensor: tensors.cpp. They need no
+  // context.
+  void AddTensor(Region region, Range tensor) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
+  void DropTensor(const Region& region, Range tensor) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
+  void Touch(const Region& region, Range range) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
 
   // See DeviceEngine. Cached allocations lie elsewhere, so none is reused meanwhile.
   CUresult SetContiguous(Bytes bytes);
@@ -40,25 +45,28 @@ class Device {
   // Once that call is over: takes back what it left.
   void ReclaimRoom() { engine_->CountForeign(0); }
   // Sets the profile's plan aside if the program's allocations turn out not to be these.
-  void Expect(absl::flat_hash_set<UnitId> allocations, Bytes bytes);
+  // A profile without tensors names regions whole, so then only bulky ones are carved.
+  void Expect(absl::flat_hash_set<UnitId> allocations, Bytes bytes, bool has_tensors);
   void ForgetStream(CUstream stream);
   // True the first time only.
   bool KeepContext() { return !context_kept_.exchange(true); }
   void Stop();
+  // Takes its regions out of the process, which ends their share in it.
+  void Disown();
 
   const EngineSetup& setup() const { return setup_; }
-  const Granularity& granularity() const { return granularity_; }
+  const Granularity& granularity() const { return setup_.granularity; }
   DeviceEngine& engine() const { return *engine_; }
-  Pilot& pilot() { return pilot_; }
+  Steering& steering() { return steering_; }
 
  private:
   CUresult Create(Bytes size, Bytes requested, CUdeviceptr& address);
-  void Destroy(const Allocation& allocation);
+  void Destroy(const Region& region);
   // As `Create`, but at the expense of the cache, and with the context's own error if it has one.
   CUresult CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address);
   // Destroys these and the deferred ones once the GPU has finished with them.
-  CUresult Retire(std::vector<Allocation> allocations);
-  void EndLoan(const Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_mutex_);
+  CUresult Retire(std::vector<Region> regions);
+  void EndLoan(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_mutex_);
   // Frees cached allocations down to `keep` bytes. False if there were none to free.
   bool Shed(Bytes keep);
   // The same, if the cache is out of proportion to what the program uses.
@@ -68,14 +76,17 @@ class Device {
 
   Process& process_;
   const EngineSetup setup_;
-  const Granularity granularity_;
   const std::unique_ptr<DeviceEngine> engine_;
-  Pilot pilot_;
+  Steering steering_;
   std::atomic<bool> context_kept_ = false;
+  std::atomic<bool> carves_only_bulky_ = false;
+
+  // Makes a change to the extents, and telling the engine of it, one step.
+  absl::Mutex tensor_mutex_;
 
   absl::Mutex mutex_;
   Identities identities_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Allocation> deferred_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Region> deferred_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<UnitId> expected_ ABSL_GUARDED_BY(mutex_);
   std::int64_t unexpected_allowance_ ABSL_GUARDED_BY(mutex_) = 0;
 

@@ -36,6 +36,14 @@ void Attempt(auto body) noexcept {
   });
 }
 
+// Makes the program's call, which waits while an engine holds launches back.
+CUresult ThroughGate(auto call) {
+  Gate().Enter();
+  const CUresult result = call();
+  Gate().Leave();
+  return result;
+}
+
 // Keeps our own driver calls from spoiling a capture, which another thread may begin at any time.
 // Not for use around the program's call.
 using SpareCaptures = RelaxedCapture;

@@ -1,5 +1,7 @@
-// What is known of each kernel, and which allocations a launch's arguments name.
+// What is known of each kernel.
 #pragma once
+
+#include <cuda.h>
 
 #include <atomic>
 #include <memory>
@@ -7,20 +9,11 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/inlined_vector.h"
-#include "shim/runtime/allocation_table.h"
-#include "shim/runtime/runtime.h"
+#include "absl/synchronization/mutex.h"
+#include "prefetch/model/identity.h"
+#include "tracer/events/events.h"
 
 namespace forefetch {
-
-// An allocation that a call names.
-struct Mention {
-  AllocationTable::Entry entry;
-  Bytes offset = 0;
-  Bytes length = 0;  // 0 when only the start is known.
-  bool doubtful = false;
-};
-using MentionList = absl::InlinedVector<Mention, 8>;
 
 struct Kernel {
   struct Parameter {
@@ -32,6 +25,7 @@ struct Kernel {
   KernelKey key{};
   std::string name;
   bool layout_known = false;
+  bool walks_backwards = false;  // It may be given only the end of what it reads.
   std::vector<Parameter> parameters;
   // For each 8-byte word of the arguments: whether it has been caught holding half a pointer.
   mutable std::vector<std::atomic<bool>> suspect;
@@ -50,10 +44,5 @@ class KernelTable {
   absl::flat_hash_map<CUfunction, std::shared_ptr<const Kernel>> by_handle_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, tracer::KernelId> ids_ ABSL_GUARDED_BY(mutex_);
 };
-
-// Arguments are read, never rewritten: a word that looks like a pointer may be anything. Returns
-// false if they cannot be read at all.
-bool ScanArguments(const Kernel& kernel, const runtime::Launch& launch,
-                   const AllocationTable& table, MentionList& mentions);
 
 }  // namespace forefetch

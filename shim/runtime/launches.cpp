@@ -1,20 +1,14 @@
-// Launches, copies, captures and escapes: the calls that use memory.
-#include <cstring>
-
+// Launches, copies and captures: the calls that use memory.
 #include "base/counters.h"
 #include "base/streaming_advice.h"
-#include "shim/engines/pinned/pinned_engine.h"
+#include "shim/engines/pinned/streamer.h"
+#include "shim/runtime/escapes.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
 #include "tracer/cupti/gpu_tracer.h"
 
 namespace forefetch::runtime {
 namespace {
-
-// Host data is searched for pointers in full up to this size. More is searched only if its
-// beginning looks like a table.
-constexpr Bytes kAlwaysSearched = KiB(256);
-constexpr Bytes kSearchedBeginning = KiB(4);
 
 void CountLaunch() { ProcessCounters().launches.fetch_add(1, std::memory_order_relaxed); }
 
@@ -32,17 +26,11 @@ CUresult Explained(CUresult result) {
   return result;
 }
 
-CUresult ThroughGate(DriverCall call) {
-  Gate().Enter();
-  const CUresult result = call();
-  Gate().Leave();
-  return result;
-}
-
 CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
                 absl::FunctionRef<void(Submission&)> describe) {
   Process* process = Process::Get();
   if (process == nullptr) return call();
+  ProcessCounters().examined_launches.fetch_add(1, std::memory_order_relaxed);
   return Guarded([&] {
     Submission submission(*process, kind, stream);
     describe(submission);
@@ -52,7 +40,6 @@ CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
         const tracer::LaunchScope scope(submission.index());
         return call();
       });
-      submission.End();
     } else {
       result = StickyErrorOr(result);
     }
@@ -78,48 +65,6 @@ CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
   return WithRoom(attempt);
 }
 
-// The driver accepts any kind of address as a source, whatever the call's name says.
-bool IsReadableHostMemory(Process& process, const Transfer& transfer) {
-  const CUdeviceptr address = transfer.source;
-  if (address == 0 || process.allocations().Find(address)) return false;
-  CUmemorytype type{};
-  const CUresult result =
-      Cuda().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address);
-  // It does not know pageable memory.
-  if (result != CUDA_SUCCESS) return result == CUDA_ERROR_INVALID_VALUE || transfer.source_is_host;
-  if (type != CU_MEMORYTYPE_HOST) return false;
-  // Host memory from cuMemCreate may be mapped for the GPU alone.
-  CUmemGenericAllocationHandle handle{};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const CUresult mapped =
-      Cuda().MemRetainAllocationHandle(&handle, reinterpret_cast<void*>(address));
-  if (mapped == CUDA_SUCCESS) Cuda().MemRelease(handle);
-  return mapped != CUDA_SUCCESS;
-}
-
-// An address that is copied to the device can be followed there at any time.
-CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream) {
-  if (transfer.size < sizeof(CUdeviceptr) || !IsReadableHostMemory(process, transfer))
-    return CUDA_SUCCESS;
-  const auto* bytes =
-      reinterpret_cast<const char*>(transfer.source);  // NOLINT(performance-no-int-to-ptr)
-  Bytes end = transfer.size <= kAlwaysSearched ? transfer.size : kSearchedBeginning;
-  tracer::AllocationId previous = tracer::kNoAllocation;
-  // Words are aligned where they land.
-  for (Bytes at = -transfer.destination % sizeof(CUdeviceptr); at + sizeof(CUdeviceptr) <= end;
-       at += sizeof(CUdeviceptr)) {
-    CUdeviceptr word = 0;
-    std::memcpy(&word, bytes + at, sizeof word);
-    if (!process.allocations().MayHold(word)) continue;
-    const std::optional<AllocationTable::Entry> entry = process.allocations().Find(word);
-    if (!entry || std::exchange(previous, entry->allocation.id) == entry->allocation.id) continue;
-    end = transfer.size;
-    if (const CUresult result = EscapeAllocation(*entry, ContextOf(stream)); result != CUDA_SUCCESS)
-      return result;
-  }
-  return CUDA_SUCCESS;
-}
-
 }  // namespace
 
 CUresult LaunchKernel(const Launch& launch, DriverCall call) noexcept {
@@ -138,21 +83,21 @@ CUresult LaunchGraph(CUstream stream, DriverCall call) noexcept {
 
 CUresult Copy(std::span<const Transfer> transfers, CUstream stream, DriverCall call) noexcept {
   CountLaunch();
+  const bool is_memset = transfers.size() == 1 && transfers.front().source.address == 0;
+  CUresult result = Pass(is_memset ? tracer::LaunchKind::kMemset : tracer::LaunchKind::kCopy,
+                         stream, call, [&](Submission& submission) {
+                           for (const Transfer& transfer : transfers) {
+                             submission.AddRange(transfer.destination);
+                             submission.AddRange(transfer.source);
+                           }
+                         });
   if (Process* process = PinnedProcess()) {
     for (const Transfer& transfer : transfers) {
-      const CUresult result =
-          Guarded([&] { return EscapeUploadedPointers(*process, transfer, stream); });
-      if (result != CUDA_SUCCESS) return result;
+      if (result != CUDA_SUCCESS) break;
+      result = Guarded([&] { return EscapeUploadedPointers(*process, transfer, stream); });
     }
   }
-  const bool is_memset = transfers.size() == 1 && transfers.front().source == 0;
-  return Pass(is_memset ? tracer::LaunchKind::kMemset : tracer::LaunchKind::kCopy, stream, call,
-              [&](Submission& submission) {
-                for (const Transfer& transfer : transfers) {
-                  submission.AddRange(transfer.destination, transfer.size);
-                  submission.AddRange(transfer.source, transfer.size);
-                }
-              });
+  return result;
 }
 
 CUresult Synchronize(DriverCall call) noexcept { return Explained(call()); }
@@ -176,34 +121,12 @@ CUresult EndCapture(CUstream stream, DriverCall call) noexcept {
   if (process == nullptr || IsCapturing(stream).value_or(false)) return result;
   Attempt([&] {
     process->captures().Remove(stream, [&](bool any) { process->SetCapturing(any); });
-    for (Device* device : process->Devices()) {
+    for (const auto& device : process->Devices()) {
       const ScopedContext context(device->setup().context);
       device->FreeDeferred();
     }
   });
   return result;
-}
-
-CUresult Escape(std::span<const CUdeviceptr> addresses, DriverCall call) noexcept {
-  Process* process = PinnedProcess();
-  if (process == nullptr) return call();
-  return Guarded([&] {
-    Submission submission(*process, tracer::LaunchKind::kGraph, CU_STREAM_LEGACY);
-    for (const CUdeviceptr address : addresses) submission.AddRange(address, 0);
-    const CUresult result = submission.EscapeAll();
-    return result == CUDA_SUCCESS ? ThroughGate(call) : result;
-  });
-}
-
-CUresult EscapeArguments(const Launch& kernel_node, DriverCall call) noexcept {
-  Process* process = PinnedProcess();
-  if (process == nullptr) return call();
-  return Guarded([&] {
-    Submission submission(*process, tracer::LaunchKind::kGraph, kernel_node.stream);
-    submission.AddArguments(kernel_node);
-    const CUresult result = submission.EscapeAll();
-    return result == CUDA_SUCCESS ? ThroughGate(call) : result;
-  });
 }
 
 }  // namespace forefetch::runtime

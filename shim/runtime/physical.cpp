@@ -1,5 +1,6 @@
 // The program's own cuMemCreate. It maps such memory itself, and nothing shows where one tensor in
 // it ends, so it is only placed: on the card while there is room, and then in host memory.
+#include <array>
 #include <map>
 #include <memory>
 
@@ -36,7 +37,7 @@ class Charge {
     (far_ ? counters.far_bytes : counters.device_bytes) -= size_;
     if (far_) {
       process_.ledger().Return(size_);
-    } else if (Device* device = process_.FindDevice(context_)) {
+    } else if (const auto device = process_.FindDevice(context_)) {
       Attempt([&] {
         const SpareCaptures spare;
         const ScopedContext context(context_);
@@ -107,7 +108,7 @@ References& Mappings() {
 
 bool CreateNear(Device& device, Bytes size, runtime::DriverCall create) {
   // The rest of the program needs some of the card too.
-  if (device.engine().Capacity() < size + Headroom(device.setup().gpu_budget)) return false;
+  if (device.engine().Read().capacity < size + Headroom(device.setup().gpu_budget)) return false;
   device.engine().CountForeign(static_cast<std::int64_t>(size));
   if (create() == CUDA_SUCCESS) return true;
   device.engine().CountForeign(-static_cast<std::int64_t>(size));
@@ -128,7 +129,7 @@ CUresult runtime::CreatePhysical(CUmemGenericAllocationHandle* handle, std::size
     const SpareCaptures spare;
     const bool ours =
         size >= process->options().min_size && !CalledByExcludedLibrary(process->options().exclude);
-    Device* device = ours ? process->CurrentDevice() : nullptr;
+    const std::shared_ptr<Device> device = ours ? process->CurrentDevice() : nullptr;
     if (device == nullptr || device->setup().device != properties->location.id)
       return WithRoom(create);
 
@@ -168,7 +169,7 @@ CUresult runtime::UnmapPhysical(CUdeviceptr address, std::size_t size, DriverCal
 
 CUresult runtime::RetainPhysical(const CUmemGenericAllocationHandle* handle, CUdeviceptr address,
                                  DriverCall call) noexcept {
-  const CUresult result = Escape({&address, 1}, call);
+  const CUresult result = Escape(std::array{Range{address}}, {}, call);
   if (result != CUDA_SUCCESS || Process::Get() == nullptr) return result;
   // The driver answers with the handle that was mapped, which must now be released once more.
   Attempt([&] { Handles().Add(*handle, Handles().Find(*handle)); });

@@ -1,11 +1,13 @@
 #include "shim/runtime/process.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <cstdlib>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/pytorch_settings.h"
@@ -28,10 +30,17 @@
 namespace forefetch {
 namespace {
 
-void Announce(const AllocationTable::Entry& entry) {
-  tracer::Record(tracer::Allocation{tracer::Now(), entry.allocation.id, entry.ordinal,
-                                    entry.allocation.address, entry.allocation.size(),
+constexpr absl::Duration kLongestWaitForSharers = absl::Seconds(10);
+
+void Announce(const RegionMap::Entry& entry) {
+  tracer::Record(tracer::Allocation{tracer::Now(), entry.region.id, entry.ordinal,
+                                    entry.region.address, entry.region.size(),
                                     entry.owner == nullptr});
+}
+
+Granularity GranularityOf(EngineKind engine, Bytes gpu_budget) {
+  return (engine == EngineKind::kManaged ? kManagedTraits : kPinnedTraits)
+      .granularity.Under(gpu_budget);
 }
 
 // Registered after the driver's own exit handler, so it runs while the driver still works.
@@ -39,7 +48,7 @@ void StopAtExit() {
   Process* process = Process::Get();
   // A signal handler may call exit() while this very thread holds one of our locks.
   if (process == nullptr || inside_runtime) return;
-  for (Device* device : process->Devices()) {
+  for (const auto& device : process->Devices()) {
     const ScopedContext context(device->setup().context);
     device->Stop();
   }
@@ -60,7 +69,8 @@ Process::Process()
   ProcessCounters().host_budget = ledger_.left();
   ProcessCounters().gpu_budget = options_.gpu_budget ? GpuBudget(facts.total_memory) : 0;
   if (engine_ != EngineKind::kNone && !options_.profile.empty() && !options_.no_replay) {
-    profile_ = LoadProfile(options_.profile, engine_);
+    profile_ = LoadProfile(options_.profile, engine_,
+                           GranularityOf(engine_, GpuBudget(facts.total_memory)));
   }
 }
 
@@ -104,13 +114,51 @@ void Process::OnRecording(bool recording) {
   Gate().Set(LaunchGate::kRecording, recording);
   if (!hooked_ && (recording || engine_ != EngineKind::kManaged)) ObserveThroughCupti(recording);
   if (!recording) return;
-  std::vector<AllocationTable::Entry> entries = allocations_.All();
-  std::ranges::sort(entries, {}, [](const auto& entry) { return entry.allocation.id; });
-  for (const AllocationTable::Entry& entry : entries) Announce(entry);
+  std::vector<RegionMap::Entry> entries = regions_.All();
+  std::ranges::sort(entries, {}, [](const auto& entry) { return entry.region.id; });
+  for (const RegionMap::Entry& entry : entries) Announce(entry);
+  for (const RegionMap::Entry& entry : entries) {
+    const Region& region = entry.region;
+    for (const auto& [range, life] : regions_.ExtentsIn(region, region.range())) {
+      if (life != Extent::Life::kLive) continue;
+      tracer::Record(
+          tracer::Tensor{tracer::Now(), region.id, range.address - region.address, range.size});
+    }
+  }
   kernels_.Announce();
 }
 
-std::unique_ptr<Device> Process::MakeDevice(CUcontext context) {
+bool Process::ExpectsTensors() const {
+  if (!hooked_ || tensors_reported_) return hooked_;
+  void* pytorch = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (pytorch == nullptr) dlerror();  // The program must not find our failure there.
+  return pytorch != nullptr && dlclose(pytorch) == 0;
+}
+
+bool Process::ForEachNeighbour(CUcontext context, absl::FunctionRef<bool(CUcontext)> visit) const {
+  std::vector<CUcontext> contexts = PeersOf(context);
+  // A copy between devices needs no peer access. Sharing a device keeps its context alive.
+  const std::vector<std::shared_ptr<Device>> devices = Devices();
+  for (const auto& device : devices) contexts.push_back(device->setup().context);
+  std::erase(contexts, context);
+  return std::ranges::all_of(contexts, [&](CUcontext neighbour) {
+    const ScopedContext current(neighbour);
+    return visit(neighbour);
+  });
+}
+
+std::optional<std::vector<Event>> Process::FenceAround(CUcontext context) {
+  std::vector<Event> events;
+  const auto record = [&](CUcontext each) {
+    const std::optional<Event> fence = captures_.FenceUnlessCapturing(each);
+    if (fence) events.push_back(*fence);
+    return fence.has_value();
+  };
+  if (!record(context) || !ForEachNeighbour(context, record)) return std::nullopt;
+  return events;
+}
+
+std::shared_ptr<Device> Process::MakeDevice(CUcontext context) {
   EngineSetup setup{context};
   std::size_t total = 0;
   if (Cuda().CtxGetDevice(&setup.device) != CUDA_SUCCESS ||
@@ -118,14 +166,13 @@ std::unique_ptr<Device> Process::MakeDevice(CUcontext context) {
     return nullptr;
   }
   setup.card_bytes = total;
-  setup.neighbours = [this, context] {
-    std::vector<CUcontext> contexts = PeersOf(context);
-    // A copy between devices needs no peer access.
-    for (const Device* device : Devices()) contexts.push_back(device->setup().context);
-    std::erase(contexts, context);
-    return contexts;
-  };
+  setup.for_each_neighbour = std::bind_front(&Process::ForEachNeighbour, this, context);
+  setup.fence = [this, context] { return FenceAround(context); };
   setup.gpu_budget = GpuBudget(total);
+  setup.granularity = GranularityOf(engine_, setup.gpu_budget);
+  Pilot::Setup pilot{.on_lap = [this] {
+    if (tracer::Recording()) tracer::Record(tracer::Step{tracer::Now(), next_launch()});
+  }};
   if (!options_.gpu_budget) ProcessCounters().gpu_budget = DeviceAllowance(setup, 0);
   if (options_.gpu_budget && options_.gpu_budget->Resolve(total) > total) {
     FOREFETCH_WARN_ONCE("--gpu-budget is more than the card's %s, which is the limit instead",
@@ -134,10 +181,12 @@ std::unique_ptr<Device> Process::MakeDevice(CUcontext context) {
 #if FOREFETCH_MANAGED
   if (engine_ == EngineKind::kManaged) {
     if (!hooked_) ObserveThroughCupti(true);
-    return std::make_unique<Device>(
+    pilot.sees_faults = true;
+    pilot.keeps_resident_set = options_.managed_policy == ManagedPolicy::kPlan;
+    return std::make_shared<Device>(
         *this, setup,
         std::make_unique<managed::ManagedEngine>(setup, ledger_, host_copies_, options_),
-        kManagedTraits.granularity);
+        std::move(pilot));
   }
 #endif
   if (!hooked_) {
@@ -145,35 +194,35 @@ std::unique_ptr<Device> Process::MakeDevice(CUcontext context) {
         "without the preload, the pinned engine only places memory; use `forefetch run` to stream "
         "it");
   }
-  return std::make_unique<Device>(*this, setup,
+  return std::make_shared<Device>(*this, setup,
                                   std::make_unique<pinned::PinnedEngine>(setup, ledger_, options_),
-                                  kPinnedTraits.granularity);
+                                  std::move(pilot));
 }
 
-Device* Process::FindDevice(CUcontext context) const {
+std::shared_ptr<Device> Process::FindDevice(CUcontext context) const {
   const absl::ReaderMutexLock lock(&mutex_);
   for (const auto& device : devices_) {
-    if (device->setup().context == context) return device.get();
+    if (device->setup().context == context) return device;
   }
   return nullptr;
 }
 
-Device* Process::FindCurrentDevice() const {
+std::shared_ptr<Device> Process::FindCurrentDevice() const {
   CUcontext context = nullptr;
   Cuda().CtxGetCurrent(&context);
   return FindDevice(context);
 }
 
-Device* Process::CurrentDevice() {
+std::shared_ptr<Device> Process::CurrentDevice() {
   CUcontext context = nullptr;
   if (engine_ == EngineKind::kNone || Cuda().CtxGetCurrent(&context) != CUDA_SUCCESS ||
       context == nullptr) {
     return nullptr;
   }
-  if (Device* device = FindDevice(context)) return device;
+  if (std::shared_ptr<Device> device = FindDevice(context)) return device;
   const absl::MutexLock creating(&creation_mutex_);
-  if (Device* device = FindDevice(context)) return device;
-  std::unique_ptr<Device> device = MakeDevice(context);
+  if (std::shared_ptr<Device> device = FindDevice(context)) return device;
+  std::shared_ptr<Device> device = MakeDevice(context);
   if (!device) return nullptr;
   if (profile_ && (hooked_ || engine_ == EngineKind::kManaged)) WarmStart(*profile_, *device);
 
@@ -184,15 +233,12 @@ Device* Process::CurrentDevice() {
   } else if (hooked_) {
     Gate().Set(LaunchGate::kFirstLaunch, true);
   }
-  return devices_.emplace_back(std::move(device)).get();
+  return devices_.emplace_back(std::move(device));
 }
 
-std::vector<Device*> Process::Devices() const {
+std::vector<std::shared_ptr<Device>> Process::Devices() const {
   const absl::ReaderMutexLock lock(&mutex_);
-  std::vector<Device*> devices;
-  devices.reserve(devices_.size());
-  for (const auto& device : devices_) devices.push_back(device.get());
-  return devices;
+  return devices_;
 }
 
 void Process::NotePeer(CUcontext owner, CUcontext accessor) {
@@ -212,7 +258,7 @@ std::vector<CUcontext> Process::PeersOf(CUcontext owner) const {
 
 void Process::DropDevice(CUcontext context) {
   kernels_.ForgetHandles();
-  std::unique_ptr<Device> dropped;
+  std::shared_ptr<Device> dropped;
   {
     const absl::MutexLock lock(&mutex_);
     std::erase_if(
@@ -226,18 +272,21 @@ void Process::DropDevice(CUcontext context) {
   const ScopedContext current(context);
   dropped->Stop();
   Cuda().CtxSynchronize();
+  dropped->Disown();
+  // Other threads share it only for a call, and the last share must end while the context exists.
+  const absl::Time deadline = absl::Now() + kLongestWaitForSharers;
+  while (dropped.use_count() > 1 && absl::Now() < deadline) absl::SleepFor(absl::Microseconds(50));
   dropped.reset();
 }
 
-void Process::Remember(const AllocationTable::Entry& entry) {
-  allocations_.Add(entry);
+void Process::Remember(const RegionMap::Entry& entry) {
+  regions_.Add(entry, ProcessCounters().launches);
   if (tracer::Recording()) Announce(entry);
 }
 
-std::optional<AllocationTable::Entry> Process::Forget(CUdeviceptr start) {
-  std::optional<AllocationTable::Entry> entry = allocations_.Remove(start);
-  if (entry && tracer::Recording())
-    tracer::Record(tracer::Free{tracer::Now(), entry->allocation.id});
+std::optional<RegionMap::Entry> Process::Forget(CUdeviceptr start) {
+  std::optional<RegionMap::Entry> entry = regions_.Remove(start);
+  if (entry && tracer::Recording()) tracer::Record(tracer::Free{tracer::Now(), entry->region.id});
   return entry;
 }
 
@@ -254,7 +303,7 @@ void Process::SetCapturing(bool capturing) {
     const absl::MutexLock lock(&mutex_);
     capturing_ = capturing;
   }
-  for (Device* device : Devices()) device->engine().SetCapturing(capturing);
+  for (const auto& device : Devices()) device->engine().SetCapturing(capturing);
   if (!capturing) Gate().Set(LaunchGate::kCapturing, false);
 }
 

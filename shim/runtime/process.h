@@ -11,10 +11,12 @@
 #include "prefetch/recorded/recorded_run.h"
 #include "shim/cuda/launch_gate.h"
 #include "shim/engines/budget.h"
-#include "shim/runtime/allocation_table.h"
+#include "shim/memory/region_map.h"
 #include "shim/runtime/captures.h"
 #include "shim/runtime/device.h"
 #include "shim/runtime/kernel_table.h"
+#include "shim/runtime/leases.h"
+#include "shim/runtime/runtime.h"
 
 namespace forefetch {
 
@@ -33,30 +35,35 @@ class Process {
     return std::min(card_bytes,
                     options_.gpu_budget ? options_.gpu_budget->Resolve(card_bytes) : card_bytes);
   }
-  AllocationTable& allocations() { return allocations_; }
+  RegionMap& regions() { return regions_; }
   KernelTable& kernels() { return kernels_; }
+  LeaseBook& leases() { return leases_; }
   Captures& captures() { return captures_; }
   HostLedger& ledger() { return ledger_; }
 
   // Null if the context has allocated nothing through forefetch.
-  Device* FindDevice(CUcontext context) const ABSL_LOCKS_EXCLUDED(mutex_);
-  Device* FindCurrentDevice() const;
+  std::shared_ptr<Device> FindDevice(CUcontext context) const ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<Device> FindCurrentDevice() const;
   // Null if nothing is redirected, or no context is current.
-  Device* CurrentDevice() ABSL_LOCKS_EXCLUDED(mutex_, creation_mutex_);
-  std::vector<Device*> Devices() const ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<Device> CurrentDevice() ABSL_LOCKS_EXCLUDED(mutex_, creation_mutex_);
+  std::vector<std::shared_ptr<Device>> Devices() const ABSL_LOCKS_EXCLUDED(mutex_);
   void NotePeer(CUcontext owner, CUcontext accessor) ABSL_LOCKS_EXCLUDED(mutex_);
   // The contexts whose kernels may use `owner`'s memory.
   std::vector<CUcontext> PeersOf(CUcontext owner) const ABSL_LOCKS_EXCLUDED(mutex_);
   // Call it while the context still exists.
   void DropDevice(CUcontext context) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Enter an allocation in the table and the profile, and take it out.
-  void Remember(const AllocationTable::Entry& entry);
-  std::optional<AllocationTable::Entry> Forget(CUdeviceptr start);
+  // Enter a region in the map and the profile, and take it out.
+  void Remember(const RegionMap::Entry& entry);
+  std::optional<RegionMap::Entry> Forget(CUdeviceptr start);
 
   tracer::AllocationId NewAllocationId() { return next_allocation_++; }
   tracer::LaunchIndex NewLaunchIndex() { return next_launch_++; }
   tracer::LaunchIndex next_launch() const { return next_launch_; }
+
+  // Whether an allocator's reports have come, or are likely to.
+  bool ExpectsTensors() const;
+  void NoteTensorReport() { tensors_reported_.store(true, std::memory_order_relaxed); }
 
   void NoteKernelSeen();
   void SetCapturing(bool capturing);
@@ -66,7 +73,10 @@ class Process {
 
   void Attach();
   void OnRecording(bool recording);
-  std::unique_ptr<Device> MakeDevice(CUcontext context);
+  std::shared_ptr<Device> MakeDevice(CUcontext context);
+  // See EngineSetup.
+  bool ForEachNeighbour(CUcontext context, absl::FunctionRef<bool(CUcontext)> visit) const;
+  std::optional<std::vector<Event>> FenceAround(CUcontext context);
 
   static inline std::atomic<Process*> instance_ = nullptr;
 
@@ -75,16 +85,18 @@ class Process {
   EngineKind engine_ = EngineKind::kNone;
   HostLedger ledger_;
   Quota host_copies_;  // See ManagedEngine.
-  AllocationTable allocations_;
+  RegionMap regions_;
   KernelTable kernels_;
+  LeaseBook leases_;
   Captures captures_;
   std::optional<RecordedRun> profile_;
+  std::atomic<bool> tensors_reported_ = false;
   std::atomic<tracer::AllocationId> next_allocation_ = 0;
   std::atomic<tracer::LaunchIndex> next_launch_ = 0;
 
   absl::Mutex creation_mutex_;
   mutable absl::Mutex mutex_;
-  std::vector<std::unique_ptr<Device>> devices_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Device>> devices_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::pair<CUcontext, CUcontext>> peers_ ABSL_GUARDED_BY(mutex_);  // Owner, accessor.
   bool capturing_ ABSL_GUARDED_BY(mutex_) = false;
   bool kernel_seen_ ABSL_GUARDED_BY(mutex_) = false;

@@ -1,4 +1,6 @@
 // Questions about memory, answered as they would be for plain device memory.
+#include <array>
+
 #include "base/counters.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
@@ -7,17 +9,17 @@ namespace forefetch::runtime {
 namespace {
 
 // Empty unless the driver would describe something other than the caller's allocation.
-std::optional<AllocationTable::Entry> FindRedirected(CUdeviceptr address) {
+std::optional<RegionMap::Entry> FindRedirected(CUdeviceptr address) {
   Process* process = Process::Get();
   if (process == nullptr) return std::nullopt;
-  std::optional<AllocationTable::Entry> entry = process->allocations().Find(address);
+  std::optional<RegionMap::Entry> entry = process->regions().Find(address);
   if (!entry || entry->owner == nullptr) return std::nullopt;
   return entry;
 }
 
-bool MayBePlain(const AllocationTable::Entry& entry) {
+bool MayBePlain(const RegionMap::Entry& entry) {
   return Process::Get()->engine() == EngineKind::kPinned &&
-         !entry.owner->granularity().Plans(entry.allocation.size());
+         !entry.owner->granularity().Plans(entry.region.size());
 }
 
 bool ReportsBudget() {
@@ -38,7 +40,7 @@ bool Give(void* destination, T value) {
 
 // False for an attribute that only the driver can answer.
 bool Answer(CUpointer_attribute attribute, void* value, CUdeviceptr address,
-            const AllocationTable::Entry& entry) {
+            const RegionMap::Entry& entry) {
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       return Give(value, entry.owner->setup().context);
@@ -53,7 +55,7 @@ bool Answer(CUpointer_attribute attribute, void* value, CUdeviceptr address,
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       return Give<int>(value, entry.ordinal);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-      return Give(value, entry.allocation.address);
+      return Give(value, entry.region.address);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
       return Give<std::size_t>(value, entry.requested);
     default:
@@ -65,7 +67,7 @@ bool Answer(CUpointer_attribute attribute, void* value, CUdeviceptr address,
 
 CUresult GetPointerAttributes(std::span<const CUpointer_attribute> attributes, void** values,
                               CUdeviceptr address, DriverCall call) noexcept {
-  const std::optional<AllocationTable::Entry> entry = FindRedirected(address);
+  const std::optional<RegionMap::Entry> entry = FindRedirected(address);
   if (!entry || values == nullptr) return call();
   if (attributes.size() == 1 && attributes.front() == CU_POINTER_ATTRIBUTE_HOST_POINTER) {
     return CUDA_ERROR_INVALID_VALUE;
@@ -77,24 +79,24 @@ CUresult GetPointerAttributes(std::span<const CUpointer_attribute> attributes, v
     return all;
   };
   if (answer_all()) return CUDA_SUCCESS;
-  // The driver knows nothing of a block that is unmapped just now.
-  const CUresult result = Escape({&address, 1}, call);
+  // The driver knows nothing of a segment that is unmapped just now.
+  const CUresult result = Escape(std::array{Range{address}}, {.call_only = true}, call);
   answer_all();
   return result;
 }
 
 CUresult GetAddressRange(CUdeviceptr* base, std::size_t* size, CUdeviceptr address,
                          DriverCall call) noexcept {
-  const std::optional<AllocationTable::Entry> entry = FindRedirected(address);
+  const std::optional<RegionMap::Entry> entry = FindRedirected(address);
   if (!entry) return call();
-  if (address - entry->allocation.address >= entry->requested) return CUDA_ERROR_NOT_FOUND;
-  Give(base, entry->allocation.address);
+  if (address - entry->region.address >= entry->requested) return CUDA_ERROR_NOT_FOUND;
+  Give(base, entry->region.address);
   Give<std::size_t>(size, entry->requested);
   return CUDA_SUCCESS;
 }
 
 CUresult Export(CUdeviceptr address, DriverCall call) noexcept {
-  const std::optional<AllocationTable::Entry> entry = FindRedirected(address);
+  const std::optional<RegionMap::Entry> entry = FindRedirected(address);
   if (!entry) return call();
   // A small allocation is plain, unless the card was full when it was made.
   const CUresult result = MayBePlain(*entry) ? call() : CUDA_ERROR_INVALID_VALUE;
@@ -109,7 +111,7 @@ CUresult GetMemoryInfo(std::size_t* free, std::size_t* total, DriverCall call) n
   const CUresult result = call();
   if (result != CUDA_SUCCESS || !ReportsBudget()) return result;
   Attempt([&] {
-    if (const Device* device = Process::Get()->CurrentDevice()) {
+    if (const auto device = Process::Get()->CurrentDevice()) {
       const Bytes all = BothBudgets(device->setup().card_bytes);
       Give<std::size_t>(total, all);
       Give<std::size_t>(free, std::min(all, device->engine().Available()));

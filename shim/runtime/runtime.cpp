@@ -1,4 +1,4 @@
-// The lifetimes of the process, its contexts and its streams. The rest of runtime.h is in runtime/.
+// The lifetimes of the process, its contexts and its streams. Its neighbours have the rest.
 #include "shim/runtime/runtime.h"
 
 #include "shim/runtime/guard.h"
@@ -48,7 +48,7 @@ CUresult ReleasePrimaryContext(CUdevice device, DriverCall call) noexcept {
   // engine's threads cannot outlive it. So a context with allocations is kept until a reset.
   IfStarted([&](Process& process) {
     CUcontext context = PrimaryContext(device);
-    Device* ours = process.FindDevice(context);
+    const std::shared_ptr<Device> ours = process.FindDevice(context);
     if (ours != nullptr && ours->KeepContext()) Cuda().DevicePrimaryCtxRetain(&context, device);
   });
   return call();
@@ -62,7 +62,7 @@ CUresult EnablePeerAccess(CUcontext peer, DriverCall call) noexcept {
     if (Cuda().CtxGetDevice(&accessor) != CUDA_SUCCESS) return;
     process.NotePeer(peer, ContextOf(CU_STREAM_LEGACY));
     const ScopedContext context(peer);
-    if (Device* device = process.CurrentDevice()) device->engine().AdmitPeer(accessor);
+    if (const auto device = process.CurrentDevice()) device->engine().AdmitPeer(accessor);
   });
   return result;
 }
@@ -70,7 +70,7 @@ CUresult EnablePeerAccess(CUcontext peer, DriverCall call) noexcept {
 CUresult DestroyStream(CUstream stream, DriverCall call) noexcept {
   IfStarted([&](Process& process) {
     const SpareCaptures spare;
-    for (Device* device : process.Devices()) {
+    for (const auto& device : process.Devices()) {
       const ScopedContext context(device->setup().context);
       device->ForgetStream(stream);
     }

@@ -7,9 +7,11 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "absl/functional/function_ref.h"
+#include "shim/memory/range.h"
 
 namespace forefetch::runtime {
 
@@ -29,6 +31,9 @@ CUresult AllocateAsync(CUdeviceptr* address, std::size_t size, CUstream stream,
                        DriverCall call) noexcept;
 CUresult Free(CUdeviceptr address, DriverCall call) noexcept;
 CUresult FreeAsync(CUdeviceptr address, CUstream stream, DriverCall call) noexcept;
+
+// The program's own allocator has handed out a tensor, or with a negative size taken one back.
+void ReportTensor(CUdeviceptr address, std::int64_t size) noexcept;
 
 // Managed memory that the program allocates by itself: recorded, never redirected.
 CUresult ObserveManaged(CUdeviceptr* address, std::size_t size, DriverCall call) noexcept;
@@ -58,12 +63,12 @@ CUresult LaunchGraph(CUstream stream, DriverCall call) noexcept;
 // Forgets what is known of kernel handles, which an unloaded module frees for reuse.
 CUresult UnloadCode(DriverCall call) noexcept;
 
-// One copy or memset. An end is an address of any kind, host or device; 0 where there is none.
+// One copy or memset. An end has addresses of any kind, host or device, from its first byte to its
+// last. Its address is 0 where there is none.
 struct Transfer {
-  CUdeviceptr destination;
-  CUdeviceptr source;
-  std::size_t size;     // Bytes from `source` that the copy may read, or that a memset writes.
-  bool source_is_host;  // As the call's name has it. The driver's word comes first.
+  Range destination{};
+  Range source{};
+  bool source_is_host = false;  // As the call's name has it. The driver's word comes first.
 };
 CUresult Copy(std::span<const Transfer> transfers, CUstream stream, DriverCall call) noexcept;
 
@@ -74,9 +79,17 @@ CUresult Synchronize(DriverCall call) noexcept;
 CUresult BeginCapture(CUstream stream, DriverCall call) noexcept;
 CUresult EndCapture(CUstream stream, DriverCall call) noexcept;
 
-// Calls that keep an address where later uses cannot be seen: textures, graph nodes, peers.
-CUresult Escape(std::span<const CUdeviceptr> addresses, DriverCall call) noexcept;
-CUresult EscapeArguments(const Launch& kernel_node, DriverCall call) noexcept;
+// What keeps an address. With nothing set, it is kept for as long as its region lasts.
+struct Holder {
+  CUgraph graph = nullptr;
+  const CUtexObject* texture = nullptr;  // Which the call fills in.
+  bool call_only = false;
+};
+// Calls that keep an address where later uses cannot be seen: textures, graph nodes, peers. A size
+// of 0 gives only the start.
+CUresult Escape(std::span<const Range> ranges, const Holder& holder, DriverCall call) noexcept;
+CUresult EscapeArguments(const Launch& kernel_node, const Holder& holder, DriverCall call) noexcept;
+CUresult DestroyTexture(CUtexObject texture, DriverCall call) noexcept;
 // IPC and dma-buf export. A refusal for redirected memory names the opt-out.
 CUresult Export(CUdeviceptr address, DriverCall call) noexcept;
 

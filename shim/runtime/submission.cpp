@@ -4,116 +4,115 @@
 
 #include "base/counters.h"
 #include "shim/runtime/guard.h"
+#include "tracer/cupti/clock.h"
 #include "tracer/record/recorder.h"
 
 namespace forefetch {
-
 namespace {
 
-// A copy may reach another device's memory without peer access having been enabled.
-void Admit(Device& owner, CUcontext user) {
-  CUdevice accessor = 0;
-  {
-    const ScopedContext context(user);
-    if (context.result() != CUDA_SUCCESS || Cuda().CtxGetDevice(&accessor) != CUDA_SUCCESS) return;
-  }
-  int able = 0;
-  if (accessor != owner.setup().device)
-    Cuda().DeviceCanAccessPeer(&able, accessor, owner.setup().device);
-  if (able != 0) owner.engine().AdmitPeer(accessor);
-}
+// Beyond this many, a unit that is named twice is simply listed twice.
+constexpr std::size_t kMostUnitsCompared = 64;
 
 }  // namespace
 
-CUresult EscapeAllocation(const AllocationTable::Entry& entry, CUcontext user) {
-  if (entry.owner == nullptr) return CUDA_SUCCESS;
-  const bool elsewhere = user != entry.owner->setup().context;
-  const SpareCaptures spare;
-  const ScopedContext context(entry.owner->setup().context);
-  if (elsewhere && user != nullptr) Admit(*entry.owner, user);
-  return entry.owner->engine().Escape(entry.allocation, elsewhere);
-}
-
 void Submission::AddArguments(const runtime::Launch& launch) {
+  if (launch.function == nullptr) return;  // The driver will refuse it.
   const SpareCaptures spare;
   const std::shared_ptr<const Kernel> kernel = process_.kernels().Find(launch.function);
   work_.kernel = kernel->key;
   work_.kernel_id = kernel->id;
-  if (ScanArguments(*kernel, launch, process_.allocations(), mentions_) ||
-      process_.engine() != EngineKind::kPinned) {
-    return;
+  if (scanner_.AddArguments(*kernel, launch)) return;
+  if (process_.engine() == EngineKind::kPinned) {
+    FOREFETCH_WARN_ONCE("cannot read a kernel's arguments, so all memory is mapped for it");
   }
-  FOREFETCH_WARN_ONCE("cannot read a kernel's arguments, so present allocations will not stream");
-  for (const AllocationTable::Entry& entry : process_.allocations().All())
-    EscapeAllocation(entry, ContextOf(stream_));
+  scanner_.AddEverything();
 }
 
-void Submission::AddRange(CUdeviceptr address, Bytes length) {
-  if (const std::optional<AllocationTable::Entry> entry = process_.allocations().Find(address)) {
-    mentions_.push_back({*entry, address - entry->allocation.address, length});
-  }
-}
-
-CUresult Submission::EscapeAll() {
-  for (const Mention& mention : mentions_) {
-    const CUresult result = EscapeAllocation(mention.entry, ContextOf(stream_));
+CUresult Submission::KeepAll(Lease& lease) const {
+  for (const Mention& mention : scanner_.mentions()) {
+    const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream_));
     if (result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;
 }
 
-CUresult Submission::GatherNeeds() {
+void Submission::AddUnits(const Mention& mention) {
+  const Region& region = mention.entry.region;
+  const auto add = [&](const Granularity::Piece& piece) {
+    const Range range{region.address + piece.offset, piece.size};
+    const bool carved = region.identity.carved;
+    const Need need{piece.unit, piece.size, mention.doubtful,
+                    carved ? RoundUp(mention.extent.size, Granularity::kPage) : 0};
+    const Access access{{region.id, range}, carved ? mention.extent : range, mention.doubtful};
+    for (std::size_t i = 0; i < std::min(accesses_.size(), kMostUnitsCompared); ++i) {
+      if (accesses_[i].span.range != range) continue;
+      if (accesses_[i].doubtful && !mention.doubtful)
+        std::tie(needs_[i], accesses_[i]) = std::tie(need, access);
+      return;
+    }
+    needs_.push_back(need);
+    accesses_.push_back(access);
+  };
+  device_->granularity().ForEachPiece(region.identity, mention.offset, mention.length, add);
+}
+
+CUresult Submission::Gather() {
   const bool faults_are_safe = process_.engine() == EngineKind::kManaged;
-  for (const Mention& mention : mentions_) {
-    Device* owner = mention.entry.owner;
-    if (owner == nullptr || (mention.doubtful && faults_are_safe)) continue;
-    if (owner != device_) {
-      const CUresult result = EscapeAllocation(mention.entry, ContextOf(stream_));
-      if (result != CUDA_SUCCESS) return result;
+  for (const Mention& mention : scanner_.mentions()) {
+    if (mention.entry.owner == nullptr || (mention.doubtful && faults_are_safe)) continue;
+    if (mention.entry.owner == device_) {
+      AddUnits(mention);
       continue;
     }
-    const auto add = [&](const Granularity::Piece& piece) {
-      if (mention.length <= piece.size && std::ranges::count(needs_, piece.unit, &Need::unit) > 0)
-        return;
-      needs_.push_back({piece.unit, piece.size, mention.doubtful});
-    };
-    owner->granularity().ForEachPiece(mention.entry.allocation.identity, mention.offset,
-                                      mention.length, add);
+    // Another context may go on using what it has really named, in work that is not examined.
+    Lease for_good;
+    const CUresult result = (mention.doubtful ? elsewhere_ : for_good)
+                                .Add(mention.entry, mention.extent, ContextOf(stream_));
+    if (result != CUDA_SUCCESS) return result;
+    for_good.NeverEnd();
   }
   return CUDA_SUCCESS;
 }
 
+void Submission::ConsultPolicy() {
+  std::size_t plannable = 0;
+  for (std::size_t i = 0; i < needs_.size(); ++i) {
+    if (!device_->engine().Plannable(accesses_[i].span)) continue;
+    std::rotate(needs_.begin() + plannable, needs_.begin() + i, needs_.begin() + i + 1);
+    std::rotate(accesses_.begin() + plannable, accesses_.begin() + i, accesses_.begin() + i + 1);
+    ++plannable;
+  }
+  work_.tick = device_->steering().BeforeLaunch(work_.kernel, std::span(needs_).first(plannable));
+  for (std::size_t i = 0; i < plannable; ++i) accesses_[i].next_use = needs_[i].next_use;
+}
+
 CUresult Submission::Begin() {
   const SpareCaptures spare;
-  if (Gate().Has(LaunchGate::kCapturing) && IsCapturing(stream_).value_or(true)) return EscapeAll();
+  process_.leases().Collect();
+  if (Gate().Has(LaunchGate::kCapturing) && IsCapturing(stream_).value_or(true)) {
+    Lease lease;
+    const CUresult result = KeepAll(lease);
+    if (result == CUDA_SUCCESS) process_.leases().GiveToCapture(std::move(lease), stream_);
+    return result;
+  }
 
   const std::uint64_t began_ns = tracer::Now();
-  work_.index = process_.next_launch();
-  work_.stream = stream_;
   device_ = process_.FindCurrentDevice();
   // Unlike a kernel, a copy may be given another context's stream.
   if (device_ != nullptr && kind_ != tracer::LaunchKind::kKernel &&
       ContextOf(stream_) != device_->setup().context) {
     device_ = nullptr;
   }
-  CUresult result = GatherNeeds();
-  if (result == CUDA_SUCCESS && device_ != nullptr) {
-    DeviceEngine& engine = device_->engine();
-    piloted_ = !process_.options().no_replay;
-    const auto unplanned = std::ranges::stable_partition(
-        needs_, [&](const Need& need) { return engine.Plannable(need.unit); });
-    work_.tick =
-        piloted_ ? device_->pilot().BeforeLaunch(work_.kernel, {needs_.begin(), unplanned.begin()})
-                 : static_cast<Tick>(work_.index);
-    work_.index = process_.NewLaunchIndex();
-    work_.needs = needs_;
-    result = engine.Acquire(work_);
-  } else {
-    work_.index = process_.NewLaunchIndex();
-  }
-  if (result != CUDA_SUCCESS) {
-    device_ = nullptr;
-    return result;
+  if (const CUresult result = Gather(); result != CUDA_SUCCESS) return result;
+  work_.tick = static_cast<Tick>(process_.next_launch());
+  if (device_ != nullptr && !process_.options().no_replay) ConsultPolicy();
+  work_.index = process_.NewLaunchIndex();
+  work_.stream = stream_;
+  work_.accesses = accesses_;
+  if (device_ != nullptr) {
+    if (const CUresult result = device_->engine().Acquire(work_); result != CUDA_SUCCESS)
+      return result;
+    acquired_ = true;
   }
   const std::uint64_t stall_ns = Minus(tracer::Now(), began_ns);
   ProcessCounters().stall_ns += stall_ns;
@@ -121,20 +120,19 @@ CUresult Submission::Begin() {
   return CUDA_SUCCESS;
 }
 
-void Submission::End() noexcept {
-  if (device_ == nullptr) return;
+Submission::~Submission() {
+  if (!acquired_) return;
   Attempt([&] {
     const SpareCaptures spare;
     device_->engine().Release(work_);
-    if (piloted_) device_->pilot().AfterLaunch(work_.tick);
+    if (!process_.options().no_replay) device_->steering().AfterLaunch(work_.tick);
   });
 }
 
 void Submission::Record(std::uint64_t began_ns, std::uint64_t stall_ns) const {
   absl::InlinedVector<tracer::Use, 8> uses;
-  for (const Mention& mention : mentions_) {
-    uses.push_back({mention.entry.allocation.id, mention.offset, mention.length, mention.doubtful});
-  }
+  for (const Mention& mention : scanner_.mentions())
+    uses.push_back({mention.entry.region.id, mention.offset, mention.length, mention.doubtful});
   CUdevice ordinal = 0;
   Cuda().CtxGetDevice(&ordinal);
   tracer::Record(

@@ -1,7 +1,11 @@
 // The slow path of one launch, copy or memset: everything around the driver's own call.
 #pragma once
 
+#include <memory>
+#include <optional>
+
 #include "absl/container/inlined_vector.h"
+#include "shim/runtime/argument_scanner.h"
 #include "shim/runtime/process.h"
 
 namespace forefetch {
@@ -9,37 +13,39 @@ namespace forefetch {
 class Submission {
  public:
   Submission(Process& process, tracer::LaunchKind kind, CUstream stream)
-      : process_(process), kind_(kind), stream_(stream) {}
+      : process_(process), kind_(kind), stream_(stream), scanner_(process.regions()) {}
   Submission(const Submission&) = delete;
   Submission& operator=(const Submission&) = delete;
+  // Ends the launch's lease. The work has been issued by now, so no failure may reach the program.
+  ~Submission();
 
   void AddArguments(const runtime::Launch& launch);
-  void AddRange(CUdeviceptr address, Bytes length);
+  void AddRange(Range range) { scanner_.AddRange(range); }
 
-  // Makes everything named valid. `End` must follow success, after the driver's call.
+  // Makes everything named valid. The driver's call may follow success.
   CUresult Begin();
-  // The work has been issued by now, so no failure here may reach the program.
-  void End() noexcept;
-  // For a graph node, which uses what it names whenever the graph is launched.
-  CUresult EscapeAll();
+  // Instead of `Begin`, for a call whose addresses are used later.
+  CUresult KeepAll(Lease& lease) const;
 
   tracer::LaunchIndex index() const { return work_.index; }
 
  private:
-  CUresult GatherNeeds();
+  CUresult Gather();
+  void AddUnits(const Mention& mention);
+  void ConsultPolicy();
   void Record(std::uint64_t began_ns, std::uint64_t stall_ns) const;
 
   Process& process_;
   const tracer::LaunchKind kind_;
   CUstream stream_;
-  MentionList mentions_;
-  Device* device_ = nullptr;  // Set while the engine awaits `Release`.
-  bool piloted_ = false;
+  ArgumentScanner scanner_;
+  std::shared_ptr<Device> device_;
+  bool acquired_ = false;
+  // The same units, for the policy and for the engine.
   absl::InlinedVector<Need, 8> needs_;
+  absl::InlinedVector<Access, 8> accesses_;
+  Lease elsewhere_;  // On other contexts' memory that may be named by chance.
   Work work_;
 };
-
-// The allocation's address will be used unseen, by work in the context `user`.
-CUresult EscapeAllocation(const AllocationTable::Entry& entry, CUcontext user);
 
 }  // namespace forefetch

@@ -4,9 +4,7 @@
 
 #include "base/counters.h"
 #include "base/log.h"
-#include "prefetch/model/engine_traits.h"
 #include "prefetch/recorded/recorded_cycle.h"
-#include "shim/cuda/launch_gate.h"
 #include "shim/runtime/device.h"
 #include "tracer/format/process_metadata.h"
 
@@ -22,11 +20,12 @@ void SetAside(const std::string& why) {
 
 }  // namespace
 
-std::optional<RecordedRun> LoadProfile(const std::string& path_pattern, EngineKind engine) {
+std::optional<RecordedRun> LoadProfile(const std::string& path_pattern, EngineKind engine,
+                                       const Granularity& granularity) {
   const std::string path = ExpandPath(path_pattern);
   const bool managed = engine == EngineKind::kManaged;
   absl::StatusOr<RecordedRun> run =
-      ReadRun(path, (managed ? kManagedTraits : kPinnedTraits).granularity, managed);
+      ReadRun(path, granularity, {.signatures = managed, .guess_tensors = !managed});
   if (!run.ok()) {
     SetAside(std::string(run.status().message()));
     return std::nullopt;
@@ -53,18 +52,18 @@ void WarmStart(const RecordedRun& run, Device& device) {
     return;
   }
   const RecordedDevice& recorded = found->second;
-  if (!device.pilot().WarmStart(std::move(cycle->cycle), cycle->far_times,
-                                recorded.unplanned_bytes))
+  if (!device.steering().WarmStart(std::move(cycle->cycle), cycle->far_times,
+                                   recorded.unplanned_bytes))
     return;
-  Gate().Set(LaunchGate::kPressure, true);
   AddNote("started warm, from the profile");
 
   absl::flat_hash_set<UnitId> expected;
   Bytes bytes = 0;
   for (const RecordedDevice::Allocation& allocation : recorded.allocations) {
-    if (expected.insert(allocation.identity.Piece(0)).second) bytes += allocation.identity.size;
+    const Identity as_made{allocation.identity.size, allocation.identity.slot};
+    if (expected.insert(as_made.Piece(0)).second) bytes += as_made.size;
   }
-  device.Expect(std::move(expected), bytes);
+  device.Expect(std::move(expected), bytes, run.has_tensors);
 }
 
 }  // namespace forefetch

@@ -12,7 +12,8 @@ namespace forefetch {
 class Device;
 
 // Nothing, and a warning, if the file cannot be read or is another program's.
-std::optional<RecordedRun> LoadProfile(const std::string& path_pattern, EngineKind engine);
+std::optional<RecordedRun> LoadProfile(const std::string& path_pattern, EngineKind engine,
+                                       const Granularity& granularity);
 
 // Plans the profile's main loop for this device and this run's budget.
 void WarmStart(const RecordedRun& run, Device& device);

@@ -87,7 +87,8 @@ absl::Status Scenario::Load() {
   const EngineTraits& traits = managed ? kManagedTraits : kPinnedTraits;
   absl::StatusOr<RecordedRun> run = [&] {
     ProgressLine progress("Reading", path_);
-    return ReadRun(path_, traits.granularity.Under(RecordedBudget(metadata)), {.signatures = managed}, std::ref(progress));
+    return ReadRun(path_, traits.granularity.Under(RecordedBudget(metadata)),
+                   {.signatures = managed}, std::ref(progress));
   }();
   if (!run.ok()) return run.status();
   run_ = std::move(*run);

@@ -16,7 +16,8 @@ constexpr std::size_t kAccessesKept = std::size_t{1} << 20;
 std::vector<tracer::DemandAccess> CollectAccesses(CUdevice device) {
   struct Mailboxes {
     absl::Mutex mutex;
-    absl::flat_hash_map<tracer::Processor, std::vector<tracer::DemandAccess>> of_device ABSL_GUARDED_BY(mutex);
+    absl::flat_hash_map<tracer::Processor, std::vector<tracer::DemandAccess>> of_device
+        ABSL_GUARDED_BY(mutex);
   };
   static auto& boxes = *new Mailboxes;
   const absl::MutexLock lock(&boxes.mutex);

@@ -167,7 +167,8 @@ void ManagedEngine::RefreshResidents() {
   std::vector<Range> ranges;
   SegmentTable::Segments residents;
   table_.ForEach([&, &arriving = arriving_](Segment& segment) {
-    if (segment.whereabouts() == Whereabouts::kCard && std::ranges::count(arriving, &segment) == 0) {
+    if (segment.whereabouts() == Whereabouts::kCard &&
+        std::ranges::count(arriving, &segment) == 0) {
       ranges.push_back(segment.range);
       residents.push_back(&segment);
     }
@@ -179,8 +180,7 @@ void ManagedEngine::RefreshResidents() {
 // Holds later fetches back until enough evictions have ended for `held` bytes to fit.
 void ManagedEngine::AwaitRoom(Bytes held) {
   Ticket ticket;
-  for (; !departures_.empty() && held + departing_bytes_ > Capacity();
-       departures_.pop_front()) {
+  for (; !departures_.empty() && held + departing_bytes_ > Capacity(); departures_.pop_front()) {
     departing_bytes_ -= departures_.front().bytes;
     ticket = departures_.front().ticket;
   }

@@ -35,7 +35,8 @@ void PrefetchQueue::Stop() {
 void PrefetchQueue::Run() {
   const ScopedContext context(context_);
   const RelaxedCapture relaxed;
-  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopped_ || !jobs_.empty(); };
+  const auto woken = [this]()
+                         ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopped_ || !jobs_.empty(); };
   while (true) {
     mutex_.LockWhen(absl::Condition(&woken));
     if (stopped_) {

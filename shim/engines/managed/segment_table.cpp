@@ -47,7 +47,8 @@ SegmentTable::Segments SegmentTable::In(Span span) {
 }
 
 void SegmentTable::Locate(Segment& segment, Whereabouts whereabouts) {
-  Invariant(whereabouts != Whereabouts::kDiscarded || segment.dead(), "only the dead are discarded");
+  Invariant(whereabouts != Whereabouts::kDiscarded || segment.dead(),
+            "only the dead are discarded");
   bytes_[Index(std::exchange(segment.whereabouts_, whereabouts))] -= segment.range.size;
   bytes_[Index(whereabouts)] += segment.range.size;
   if (whereabouts == Whereabouts::kHost && segment.dead()) horizon_.Watch();

@@ -1,4 +1,5 @@
-// The one owner of the managed engine's segments: where they are taken to be, and whether they live.
+// The one owner of the managed engine's segments: where they are taken to be, and whether they
+// live.
 #pragma once
 
 #include <map>
@@ -74,7 +75,9 @@ class SegmentTable {
   Segments Discardable(Tick now, bool urgent);
 
  private:
-  static std::size_t Index(Whereabouts whereabouts) { return static_cast<std::size_t>(whereabouts); }
+  static std::size_t Index(Whereabouts whereabouts) {
+    return static_cast<std::size_t>(whereabouts);
+  }
   void Live(Segment& segment);
 
   std::map<CUdeviceptr, Segment> segments_;  // By their ends.

@@ -61,7 +61,8 @@ void FarProbe::Collect(const Work& work) {
     const std::optional<double> ns = measurement.end.NsSince(measurement.start);
     if (!ns) continue;
     for (const auto& [size, far] : measurement.reads) {
-      const double whole_ns = far > 0 ? *ns * static_cast<double>(size) / static_cast<double>(far) : *ns;
+      const double whole_ns =
+          far > 0 ? *ns * static_cast<double>(size) / static_cast<double>(far) : *ns;
       Timing& timing = (measurement.far ? far_ : resident_)[{measurement.kernel, size}];
       const bool early = timing.samples > 0 && (timing.samples < kFirstSamples || !measurement.far);
       timing = {early ? std::min(timing.ns, whole_ns) : whole_ns, timing.samples + 1};

@@ -87,7 +87,8 @@ bool PinnedEngine::AllocatePlain(Region& region) {
 CUresult PinnedEngine::SetContiguous(Bytes bytes) {
   const absl::MutexLock lock(&table_.mutex);
   contiguous_ = bytes > 0 ? Window::Reserve(RoundUp(bytes, kGranule)) : nullptr;
-  contiguous_left_ = contiguous_ ? Range{contiguous_->address(), RoundUp(bytes, kGranule)} : Range();
+  contiguous_left_ =
+      contiguous_ ? Range{contiguous_->address(), RoundUp(bytes, kGranule)} : Range();
   return contiguous_ || bytes == 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 

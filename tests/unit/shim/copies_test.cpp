@@ -8,10 +8,10 @@ namespace forefetch::hooks {
 namespace {
 
 auto Fields(const runtime::Transfer& transfer) {
-  return std::tuple(transfer.destination, transfer.source, transfer.size, transfer.source_is_host);
+  return std::tuple(transfer.destination, transfer.source, transfer.source_is_host);
 }
 
-TEST(ToTransfer, ReadsAHostRectangleOnlyToTheEndOfItsLastRow) {
+TEST(ToTransfer, EachEndReachesToTheEndOfItsOwnLastRow) {
   const CUDA_MEMCPY2D copy = {.srcXInBytes = 8,
                               .srcY = 2,
                               .srcMemoryType = CU_MEMORYTYPE_HOST,
@@ -24,7 +24,7 @@ TEST(ToTransfer, ReadsAHostRectangleOnlyToTheEndOfItsLastRow) {
                               .dstPitch = 512,
                               .WidthInBytes = 40,
                               .Height = 3};
-  EXPECT_EQ(Fields(ToTransfer(copy)), Fields({50512, 10208, 240, true}));
+  EXPECT_EQ(Fields(ToTransfer(copy)), Fields({{50512, (2 * 512) + 40}, {10208, 240}, true}));
 }
 
 TEST(ToTransfer, FindsAUnifiedAddressInTheDeviceField) {
@@ -38,7 +38,7 @@ TEST(ToTransfer, FindsAUnifiedAddressInTheDeviceField) {
                               .WidthInBytes = 16,
                               .Height = 2,
                               .Depth = 3};
-  EXPECT_EQ(Fields(ToTransfer(copy)), Fields({0, 10512, 512 + 64 + 16, false}));
+  EXPECT_EQ(Fields(ToTransfer(copy)), Fields({{}, {10512, 512 + 64 + 16}, false}));
 }
 
 TEST(ToTransfer, SizesACopyFromAnArrayByItsDestination) {
@@ -50,9 +50,9 @@ TEST(ToTransfer, SizesACopyFromAnArrayByItsDestination) {
                              .WidthInBytes = 16,
                              .Height = 2,
                              .Depth = 2};
-  EXPECT_EQ(Fields(ToTransfer(copy)), Fields({50000, 0, 256 + 128 + 16, false}));
+  EXPECT_EQ(Fields(ToTransfer(copy)), Fields({{50000, 256 + 128 + 16}, {}, false}));
   copy.Height = 0;
-  EXPECT_EQ(ToTransfer(copy).size, 0U);
+  EXPECT_EQ(ToTransfer(copy).destination.size, 0U);
 }
 
 }  // namespace

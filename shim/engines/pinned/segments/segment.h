@@ -57,10 +57,10 @@ struct Segment {
   Contents contents;  // Its claimant's, while it moves.
   Vitals vitals;
 
-  Bytes extent_size = 0;  // Of the latest extent to take it up.
-  bool bulky = false;     // That extent is too large to stream.
-  bool grounded = false;  // Launches do not report it, or a move has failed.
-  bool escaped = false;   // It has been counted among the escapes.
+  Bytes extent_size = 0;               // Of the latest extent to take it up.
+  bool bulky = false;                  // That extent is too large to stream.
+  bool grounded = false;               // Launches do not report it, or a move has failed.
+  bool escaped = false;                // It has been counted among the escapes.
   std::optional<Placement> placement;  // Under the current plan.
 
   int pins = 0;     // Launches that count on its being mapped.
@@ -71,7 +71,7 @@ struct Segment {
   bool evicting = false;                     // Asked to leave, and not yet unmapped.
   std::optional<std::vector<Event>> fences;  // Once its grace is over: what unmapping waits for.
   std::optional<Tick> fetch_due;             // Its key in the fetch queue.
-  bool missed = false;  // A launch asked for that fetch, and no plan had.
+  bool missed = false;                       // A launch asked for that fetch, and no plan had.
 };
 
 }  // namespace forefetch::pinned

@@ -14,7 +14,8 @@ bool IsUnbacked(const Segment& segment) {
 }
 
 bool IsSound(const Segment& segment) {
-  if (segment.pins < 0 || segment.waiters < 0 || (segment.fences && !segment.evicting)) return false;
+  if (segment.pins < 0 || segment.waiters < 0 || (segment.fences && !segment.evicting))
+    return false;
   if (segment.state == State::kMoving) return segment.pins == 0;
   const auto is_whole = [&](const Backing& chunks) {
     return chunks.empty() || SizeOf(chunks) == segment.size();

@@ -1,0 +1,138 @@
+#include "shim/runtime/argument_scanner.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "shim/runtime/device.h"
+
+namespace forefetch {
+namespace {
+
+constexpr std::size_t kWord = sizeof(CUdeviceptr);
+// Convolutions pass a base less its padding, and iterators pass an end.
+constexpr Bytes kMargin = MiB(2);
+// A pointer that a kernel is given has at least this alignment, nearly always.
+constexpr CUdeviceptr kUsualAlignment = 16;
+
+}  // namespace
+
+bool ArgumentScanner::AddArguments(const Kernel& kernel, const runtime::Launch& launch) {
+  if (launch.parameters != nullptr) {
+    for (std::size_t i = 0; i < kernel.parameters.size(); ++i) {
+      const Kernel::Parameter& parameter = kernel.parameters[i];
+      if (launch.parameters[i] != nullptr)
+        Scan(kernel, launch.parameters[i], parameter.size, parameter.offset);
+    }
+    return kernel.layout_known;
+  }
+  const void* buffer = nullptr;
+  std::size_t size = 0;
+  for (void** item = launch.extra; item != nullptr && *item != CU_LAUNCH_PARAM_END; item += 2) {
+    if (*item == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = item[1];
+    if (*item == CU_LAUNCH_PARAM_BUFFER_SIZE && item[1] != nullptr)
+      size = *static_cast<std::size_t*>(item[1]);
+  }
+  if (buffer != nullptr) Scan(kernel, buffer, size, 0);
+  return true;
+}
+
+void ArgumentScanner::AddRange(Range range) {
+  // Regions may lie end to end, and a copy may then run on from one into the next.
+  while (const std::optional<RegionMap::Entry> entry = regions_.Find(range.address)) {
+    const Bytes within = std::min(range.size, entry->region.range().end() - range.address);
+    Name(*entry, {range.address, within}, false, false);
+    range = {range.address + within, range.size - within};
+    if (range.size == 0) return;
+  }
+}
+
+void ArgumentScanner::AddEverything() {
+  for (const RegionMap::Entry& entry : regions_.All())
+    Name(entry, entry.region.range(), true, false);
+}
+
+void ArgumentScanner::Scan(const Kernel& kernel, const void* bytes, std::size_t size,
+                           std::size_t offset) {
+  for (std::size_t at = 0; at + kWord <= size; at += kWord) {
+    CUdeviceptr word = 0;
+    std::memcpy(&word, static_cast<const char*>(bytes) + at, kWord);
+    if (regions_.MayHold(word)) Consider(kernel, word, (offset + at) / kWord);
+  }
+}
+
+void ArgumentScanner::Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index) {
+  const bool tracked = index < kernel.suspect.size();
+  // A small integer beside padding that still holds the upper half of an old pointer.
+  const bool half = word % GiB(4) != 0 && word % GiB(4) < KiB(64);
+  const bool odd = word % 2 != 0;
+  if (tracked && (half || odd)) kernel.suspect[index].store(true, std::memory_order_relaxed);
+  const std::optional<RegionMap::Entry> entry = regions_.Find(word, kMargin);
+  if (!entry) return;
+
+  const Range region = entry->region.range();
+  const bool doubtful =
+      !region.Holds(word) || (tracked && kernel.suspect[index].load(std::memory_order_relaxed) &&
+                              (half || word % kUsualAlignment != 0));
+  Name(*entry, {std::clamp<CUdeviceptr>(word, region.address, region.end() - 1), 0}, doubtful,
+       kernel.walks_backwards);
+}
+
+void ArgumentScanner::Name(const RegionMap::Entry& entry, Range named, bool doubtful,
+                           bool backwards) {
+  if (!entry.has_tensors) {
+    Add(entry, named, entry.region.range(), doubtful);
+    return;
+  }
+  const Range sure{named.address, std::max<Bytes>(named.size, 1)};
+  const RegionMap::ExtentList around = regions_.ExtentsIn(
+      entry.region, named.size > 0 ? named : Range{named.address - 1, kMargin + 2});
+  Bytes known = 0;
+  bool in_tensor = false;
+  bool starts_tensor = false;
+  for (const auto& [range, life] : around) {
+    if (range.Overlap(sure) == 0) continue;
+    known += range.Overlap(sure);
+    if (life == Extent::Life::kLive) {
+      in_tensor = true;
+      starts_tensor = range.address == named.address;
+      Add(entry, named, range, doubtful);
+      continue;
+    }
+    // Probably a stale pointer, which is no reason to back a loader's whole warm-up block.
+    if (life == Extent::Life::kDead) entry.owner->Touch(entry.region, sure);
+    const bool bulky = IsBulky(range.size, entry.owner->granularity().budget);
+    Add(entry, named, bulky ? sure : range, true);
+  }
+  if (known < sure.size) Add(entry, named, entry.region.range(), doubtful);
+
+  // One tensor's end is the next one's start, so that alone does not name the earlier tensor.
+  for (const auto& [range, life] : around) {
+    if (life != Extent::Life::kLive || range.Overlap(sure) > 0) continue;
+    if (range.address < named.address ? backwards || !in_tensor : !starts_tensor)
+      Add(entry, {range.address, 0}, range, true);
+  }
+}
+
+void ArgumentScanner::Add(const RegionMap::Entry& entry, Range named, Range extent, bool doubtful) {
+  // Faults show how much of a large managed extent is used.
+  const Region& region = entry.region;
+  if (entry.owner != nullptr) {
+    const Granularity& granularity = entry.owner->granularity();
+    if (granularity.PieceSize(region.identity) < region.size() &&
+        extent.size <= granularity.largest)
+      named = extent;
+  }
+  const Mention mention{entry, extent, named.address - region.address, named.size, doubtful};
+  for (Mention& known : mentions_) {
+    if (known.extent != extent) continue;
+    if (doubtful) return;
+    if (known.doubtful) {
+      known = mention;
+      return;
+    }
+    if (known.offset == mention.offset && known.length == mention.length) return;
+  }
+  mentions_.push_back(mention);
+}
+
+}  // namespace forefetch

@@ -1,0 +1,47 @@
+// From the addresses in a call's arguments to the extents that it may use.
+#pragma once
+
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "shim/memory/region_map.h"
+#include "shim/runtime/kernel_table.h"
+#include "shim/runtime/runtime.h"
+
+namespace forefetch {
+
+struct Mention {
+  RegionMap::Entry entry;
+  Range extent;  // All that the call may reach from there.
+  // What it is taken to use, in the region. A length of 0 gives only the start.
+  Bytes offset = 0;
+  Bytes length = 0;
+  bool doubtful = false;
+};
+
+// Arguments are read, never rewritten: a word that looks like a pointer may be anything. A freed
+// tensor that is named is spared from then on.
+class ArgumentScanner {
+ public:
+  explicit ArgumentScanner(const RegionMap& regions) : regions_(regions) {}
+
+  // False if the arguments cannot be read at all.
+  bool AddArguments(const Kernel& kernel, const runtime::Launch& launch);
+  // A size of 0 gives only the start.
+  void AddRange(Range range);
+  void AddEverything();
+
+  std::span<const Mention> mentions() const { return mentions_; }
+
+ private:
+  // `offset` is where these bytes lie among the kernel's arguments.
+  void Scan(const Kernel& kernel, const void* bytes, std::size_t size, std::size_t offset);
+  void Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index);
+  void Name(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);
+  void Add(const RegionMap::Entry& entry, Range named, Range extent, bool doubtful);
+
+  const RegionMap& regions_;
+  absl::InlinedVector<Mention, 8> mentions_;
+};
+
+}  // namespace forefetch

@@ -1,0 +1,109 @@
+// Calls that keep an address where its later uses cannot be seen.
+#include "shim/runtime/escapes.h"
+
+#include <cstring>
+
+#include "shim/runtime/guard.h"
+#include "shim/runtime/submission.h"
+
+namespace forefetch::runtime {
+namespace {
+
+// Host data is searched for pointers in full up to this size. More is searched only if its
+// beginning looks like a table.
+constexpr Bytes kAlwaysSearched = KiB(256);
+constexpr Bytes kSearchedBeginning = KiB(4);
+
+// The driver accepts any kind of address as a source, whatever the call's name says.
+bool IsReadableHostMemory(Process& process, const Transfer& transfer) {
+  const CUdeviceptr address = transfer.source.address;
+  if (address == 0 || process.regions().Find(address)) return false;
+  CUmemorytype type{};
+  const CUresult result =
+      Cuda().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address);
+  // It does not know pageable memory. Nor does it know freed memory, but it refuses to copy that.
+  if (result != CUDA_SUCCESS) return result == CUDA_ERROR_INVALID_VALUE || transfer.source_is_host;
+  if (type != CU_MEMORYTYPE_HOST) return false;
+  // Host memory from cuMemCreate may be mapped for the GPU alone.
+  CUmemGenericAllocationHandle handle{};
+  const CUresult mapped =
+      Cuda().MemRetainAllocationHandle(&handle, reinterpret_cast<void*>(address));
+  if (mapped == CUDA_SUCCESS) Cuda().MemRelease(handle);
+  return mapped != CUDA_SUCCESS;
+}
+
+CUresult Hold(const Holder& holder, CUstream stream, DriverCall call,
+              absl::FunctionRef<void(Submission&)> describe) {
+  Process* process = Process::Get();
+  if (process == nullptr || process->engine() == EngineKind::kNone) return call();
+  return Guarded([&] {
+    Submission submission(*process, tracer::LaunchKind::kGraph, stream);
+    describe(submission);
+    Lease lease;
+    CUresult result = submission.KeepAll(lease);
+    if (result == CUDA_SUCCESS) result = ThroughGate(call);
+    if (result != CUDA_SUCCESS) return result;
+    if (holder.graph != nullptr) {
+      process->leases().GiveToGraph(std::move(lease), holder.graph);
+    } else if (holder.texture != nullptr) {
+      process->leases().GiveToTexture(std::move(lease), ContextOf(stream), *holder.texture);
+    } else if (!holder.call_only) {
+      lease.NeverEnd();
+    }
+    return result;
+  });
+}
+
+}  // namespace
+
+CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream) {
+  const Bytes size = transfer.source.size;
+  if (size < sizeof(CUdeviceptr) || !IsReadableHostMemory(process, transfer)) return CUDA_SUCCESS;
+  const auto* bytes = reinterpret_cast<const char*>(transfer.source.address);
+  Bytes end = size <= kAlwaysSearched ? size : kSearchedBeginning;
+  Range kept;
+  // Words are aligned where they land.
+  for (Bytes at = -transfer.destination.address % sizeof(CUdeviceptr);
+       at + sizeof(CUdeviceptr) <= end; at += sizeof(CUdeviceptr)) {
+    CUdeviceptr word = 0;
+    std::memcpy(&word, bytes + at, sizeof word);
+    if (!process.regions().MayHold(word) || kept.Holds(word)) continue;
+    ArgumentScanner scanner(process.regions());
+    scanner.AddRange({word, 0});
+    for (const Mention& mention : scanner.mentions()) {
+      end = size;
+      kept = mention.extent;
+      Lease lease;
+      const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream));
+      if (result != CUDA_SUCCESS) return result;
+      lease.NeverEnd();
+    }
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult Escape(std::span<const Range> ranges, const Holder& holder, DriverCall call) noexcept {
+  return Hold(holder, CU_STREAM_LEGACY, call, [&](Submission& submission) {
+    for (const Range& range : ranges) submission.AddRange(range);
+  });
+}
+
+CUresult EscapeArguments(const Launch& kernel_node, const Holder& holder,
+                         DriverCall call) noexcept {
+  return Hold(holder, kernel_node.stream, call,
+              [&](Submission& submission) { submission.AddArguments(kernel_node); });
+}
+
+CUresult DestroyTexture(CUtexObject texture, DriverCall call) noexcept {
+  Process* process = Process::Get();
+  if (process == nullptr) return call();
+  return Guarded([&] {
+    // Taken beforehand, since the driver may at once give the same handle to another thread.
+    Lease lease = process->leases().TakeFromTexture(ContextOf(CU_STREAM_LEGACY), texture);
+    const CUresult result = call();
+    if (result != CUDA_SUCCESS) lease.NeverEnd();
+    return result;
+  });
+}
+
+}  // namespace forefetch::runtime

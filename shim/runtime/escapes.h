@@ -1,0 +1,13 @@
+// Finding pointer tables in uploads. The other escapes are declared in runtime.h.
+#pragma once
+
+#include "shim/runtime/process.h"
+#include "shim/runtime/runtime.h"
+
+namespace forefetch::runtime {
+
+// An address that is copied to the device can be followed there at any time, so what it names is
+// kept for good. Call it only once the driver has accepted the copy.
+CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream);
+
+}  // namespace forefetch::runtime

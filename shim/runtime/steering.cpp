@@ -1,0 +1,115 @@
+#include "shim/runtime/steering.h"
+
+#include <algorithm>
+
+#include "shim/engines/budget.h"
+#include "tracer/record/recorder.h"
+
+namespace forefetch {
+
+void Steering::Add(const Region& region) {
+  if (!granularity_.Plans(region.size())) return;
+  const absl::MutexLock lock(&mutex_);
+  Directions directions;
+  for (const UnitMap::Unit& unit : units_.Add(region, granularity_)) {
+    pilot_.OnAllocate(unit.id);
+    if (const auto it = placements_.find(unit.id); it != placements_.end())
+      directions.placed.push_back({unit.span, it->second});
+  }
+  if (!directions.placed.empty()) engine_.Direct(directions);
+}
+
+void Steering::Remove(const Region& region) {
+  if (!granularity_.Plans(region.size())) return;
+  const absl::MutexLock lock(&mutex_);
+  for (const UnitMap::Unit& unit : units_.Remove(region)) pilot_.OnFree(unit.id);
+}
+
+Tick Steering::BeforeLaunch(KernelKey kernel, std::span<Need> needs) {
+  const absl::MutexLock lock(&mutex_);
+  const Tick tick = pilot_.now();
+  Make(pilot_.BeforeLaunch(kernel, needs, engine_.Read()));
+  return tick;
+}
+
+void Steering::AfterLaunch(Tick tick) {
+  const absl::MutexLock lock(&mutex_);
+  Make(pilot_.AfterLaunch(tick, engine_.Read()));
+  if (pilot_.wants_survey()) pilot_.Study(TakeSurvey());
+}
+
+void Steering::Reconsider() {
+  const absl::MutexLock lock(&mutex_);
+  Make(pilot_.Notice(engine_.Read()));
+}
+
+bool Steering::WarmStart(Cycle cycle, FarTimes far_times, Bytes set_aside) {
+  const absl::MutexLock lock(&mutex_);
+  Survey survey = TakeSurvey();
+  survey.capacity = Minus(survey.capacity, set_aside);
+  survey.far_times = std::move(far_times);
+  if (!pilot_.WarmStart(std::move(cycle), survey)) return false;
+  engine_.AnticipatePressure();
+  return true;
+}
+
+bool Steering::ForgetWarmStart() {
+  const absl::MutexLock lock(&mutex_);
+  const Moves moves = pilot_.ForgetWarmStart();
+  Make(moves);
+  return moves.stand_down;
+}
+
+void Steering::Stop() {
+  const absl::MutexLock lock(&mutex_);
+  pilot_.Stop();
+}
+
+void Steering::Make(const Moves& moves) {
+  if (moves.empty()) return;
+  Directions directions{.stand_down = moves.stand_down};
+  if (moves.stand_down || moves.plan != nullptr) placements_.clear();
+  if (moves.plan != nullptr) TakeUp(*moves.plan, directions);
+  for (const Move& move : moves.list) {
+    if (const std::optional<UnitMap::Unit> unit = units_.Find(move.unit))
+      directions.hints.push_back({move.kind, unit->span, move.due});
+  }
+  engine_.Direct(directions);
+}
+
+void Steering::TakeUp(const Plan& plan, Directions& directions) {
+  directions.new_plan = true;
+  directions.unseen_uses =
+      std::ranges::count(plan.cycle.uses, Evidence::kFault, &Use::evidence) > 0;
+  for (const Plan::Unit& planned : plan.units) {
+    placements_[planned.id] = planned.placement;
+    const std::optional<UnitMap::Unit> unit = units_.Find(planned.id);
+    if (!unit) continue;
+    directions.placed.push_back({unit->span, planned.placement});
+    if (planned.placement == Placement::kFar && tracer::Recording()) {
+      tracer::Record(tracer::FarCost{unit->span.region, static_cast<std::uint64_t>(planned.far_ns),
+                                     unit->offset});
+    }
+  }
+}
+
+Survey Steering::TakeSurvey() {
+  Findings findings = engine_.Inspect();
+  Survey survey{engine_.Read().capacity, findings.costs, std::move(findings.far_times)};
+  for (const CUdeviceptr address : findings.far_segments) {
+    if (const std::optional<UnitMap::Unit> unit = units_.At(address))
+      survey.far_units.insert(unit->id);
+  }
+  if (!findings.faults) return survey;
+  survey.faults = [this, faults = std::move(findings.faults)] {
+    std::vector<Use> uses;
+    for (const auto& [tick, address] : faults()) {
+      if (const std::optional<UnitMap::Unit> unit = units_.At(address))
+        uses.push_back({tick, unit->id, unit->span.range.size, {}, Evidence::kFault});
+    }
+    return uses;
+  };
+  return survey;
+}
+
+}  // namespace forefetch

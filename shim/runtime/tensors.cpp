@@ -1,0 +1,71 @@
+// The reports of PyTorch's allocator: where tensors begin and end, and when they die.
+#include "base/counters.h"
+#include "shim/runtime/guard.h"
+#include "shim/runtime/process.h"
+#include "tracer/cupti/clock.h"
+#include "tracer/record/recorder.h"
+
+namespace forefetch {
+
+void Device::AddTensor(Region region, Range tensor) {
+  RegionMap& regions = process_.regions();
+  const absl::MutexLock lock(&tensor_mutex_);
+  const RegionMap::Report report = regions.AddTensor(region, tensor, ProcessCounters().launches);
+  if (report == RegionMap::Report::kIgnored) return;
+  if (report == RegionMap::Report::kContradictory) {
+    FOREFETCH_WARN_ONCE("the allocator's reports disagree; the block at %p will move whole",
+                        reinterpret_cast<void*>(region.address));
+    engine_->Revive(region.span());
+    return;
+  }
+  if (report == RegionMap::Report::kFirst) engine_->Abandon(region.span());
+  engine_->Revive({region.id, tensor});
+  ProcessCounters().tensors.fetch_add(1, std::memory_order_relaxed);
+  const Bytes offset = tensor.address - region.address;
+  if (tracer::Recording())
+    tracer::Record(tracer::Tensor{tracer::Now(), region.id, offset, tensor.size});
+
+  if (region.identity.carved ||
+      !granularity().Carves(region.size(), offset, offset + tensor.size) ||
+      (carves_only_bulky_ && !IsBulky(region.size(), granularity().budget)) ||
+      !regions.Carve(region)) {
+    return;
+  }
+  steering_.Remove(region);
+  region.identity.carved = true;
+  steering_.Add(region);
+}
+
+void Device::DropTensor(const Region& region, Range tensor) {
+  const absl::MutexLock lock(&tensor_mutex_);
+  const std::optional<Range> dead =
+      process_.regions().KillTensor(region, tensor, granularity().SegmentSize(region.size()));
+  if (!dead) return;
+  if (dead->size > 0) engine_->Abandon({region.id, *dead});
+  if (tracer::Recording())
+    tracer::Record(tracer::TensorFree{tracer::Now(), region.id, tensor.address - region.address});
+}
+
+void Device::Touch(const Region& region, Range range) {
+  const absl::MutexLock lock(&tensor_mutex_);
+  for (const Range& tensor : process_.regions().Touch(region, range))
+    engine_->Spare({region.id, tensor});
+}
+
+void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
+  Process* process = Process::Get();
+  // Without the hooks, nothing shows which tensors a graph holds.
+  if (process == nullptr || !process->hooked() || size == 0) return;
+  process->NoteTensorReport();
+  Attempt([&] {
+    const std::optional<RegionMap::Entry> entry = process->regions().Find(address);
+    if (!entry || !entry->owner || !entry->owner->granularity().Plans(entry->region.size())) return;
+    if (size > 0) {
+      entry->owner->AddTensor(entry->region, {address, static_cast<Bytes>(size)});
+    } else {
+      entry->owner->DropTensor(entry->region, {address, -static_cast<Bytes>(size)});
+    }
+  });
+}
+
+}  // namespace forefetch
