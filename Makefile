@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
 compile = cmake --build $(1) --parallel $(JOBS) $(2)
 run_tests = ctest --test-dir $(1) --parallel $(JOBS) --output-on-failure --no-tests=error && \
-  FOREFETCH_BUILD=$(1) .venv/bin/pytest -q -n $(JOBS) $(2) $(PYTEST_FLAGS)
+  FOREFETCH_BUILD=$(1) .venv/bin/pytest -q -n $(JOBS) --dist worksteal $(2) $(PYTEST_FLAGS)
 
 .PHONY: all demo test test-address test-thread lint format gpu-build clean
 
