@@ -9,7 +9,7 @@ CARD = "128MiB"
 WEIGHTS = 17
 WEIGHT = 9.1 * MIB
 OVERFLOW = WEIGHTS * WEIGHT - 115 * MIB
-# One weight is arriving, one is in use and three have just been used. Their room holds no residents.
+# One weight is arriving, one is in use and three were just used, so fewer can stay.
 IN_TRANSIT = 5 * WEIGHT
 NEAR_THE_OVERFLOW = OVERFLOW + IN_TRANSIT
 NEXT_TO_NOTHING = 4 * MIB

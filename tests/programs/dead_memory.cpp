@@ -111,8 +111,8 @@ void ReusedAfterDiscard() {
 void UsedOnEveryKindOfStream() {
   const Lane home;
   const std::array readers{Lane(), Lane(nullptr), Lane(cudaStreamPerThread), Lane()};
-  std::vector<Buffer> tensors;
-  for (std::size_t i = 0; i < readers.size(); ++i) tensors.push_back(home.Make(5 * kMiB));
+  std::array<Buffer, 4> tensors;
+  for (Buffer& tensor : tensors) tensor = home.Make(5 * kMiB);
   Ok(cudaDeviceSynchronize());
   for (std::size_t i = 0; i < readers.size(); ++i) readers[i].HashLate(tensors[i]);
   Ok(cudaStreamDestroy(readers.back().stream));
