@@ -17,16 +17,18 @@ namespace forefetch {
 
 class Device;
 
+struct RegionEntry {
+  Region region;
+  CUdevice ordinal = 0;
+  std::shared_ptr<Device> owner;  // Null for the program's own managed memory.
+  Bytes requested = 0;            // What the program has of it now: 0 while it waits for reuse.
+  bool has_tensors = false;       // Its extents are known. Otherwise it is one extent.
+};
+
 // Thread-safe. Lookups return copies: another thread may free the region at any time.
 class RegionMap {
  public:
-  struct Entry {
-    Region region;
-    CUdevice ordinal = 0;
-    std::shared_ptr<Device> owner;  // Null for the program's own managed memory.
-    Bytes requested = 0;            // What the program has of it now: 0 while it waits for reuse.
-    bool has_tensors = false;       // Its extents are known. Otherwise it is one extent.
-  };
+  using Entry = RegionEntry;
   using ExtentList = absl::InlinedVector<Extent, 4>;
 
   // What came of an allocator's report.

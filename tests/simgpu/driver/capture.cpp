@@ -1,5 +1,7 @@
 #include "tests/simgpu/driver/capture.h"
 
+#include <map>
+
 #include "tests/simgpu/driver/entry.h"
 #include "tests/simgpu/driver/modules.h"
 #include "tests/simgpu/driver/scheduler.h"
@@ -11,6 +13,8 @@ struct Graphs {
   std::vector<std::shared_ptr<Capture>> captures;
   Handles<CUgraph, Graph> graphs;
   Handles<CUgraphExec, Graph> executables;
+  // The program's references to each user object.
+  std::multimap<CUuserObject, std::shared_ptr<void>> user_objects;
   std::uint64_t last_capture_id = 0;
 };
 
@@ -57,6 +61,7 @@ void Close(const std::shared_ptr<Capture>& capture) {
   std::erase(TheGraphs().captures, capture);
   // cuStreamGetCaptureInfo may have given out its handle.
   TheGraphs().graphs.Remove(reinterpret_cast<CUgraph>(capture->graph.get()));
+  capture->graph = std::make_shared<Graph>();  // Events may outlive the capture.
 }
 
 CUresult StreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
@@ -83,11 +88,12 @@ CUresult StreamEndCapture(CUstream handle, CUgraph* graph) {
           CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
   std::size_t joined = 0;
   for (const auto& [member, nodes] : stream->captured) joined += nodes;
+  const std::shared_ptr<Graph> captured = capture->graph;
   Close(capture);
   Answer(graph, nullptr);
   Require(!capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  Require(joined == capture->graph->size(), CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
-  return Answer(graph, TheGraphs().graphs.Add(capture->graph));
+  Require(joined == captured->nodes.size(), CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
+  return Answer(graph, TheGraphs().graphs.Add(captured));
 }
 
 CUresult StreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
@@ -120,12 +126,12 @@ CUresult StreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cu
   StreamIsCapturing(handle, status);
   if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
   Capture& capture = *GetStream(handle)->capture;
-  capture.last_node = NodeHandle(capture.graph->size());
+  capture.last_node = NodeHandle(capture.graph->nodes.size());
   if (id != nullptr) *id = capture.id;
   if (graph != nullptr) *graph = TheGraphs().graphs.Add(capture.graph);
   if (dependencies != nullptr) *dependencies = &capture.last_node;
   if (edges != nullptr) *edges = &kPlainEdge;
-  if (count != nullptr) *count = capture.graph->empty() ? 0 : 1;
+  if (count != nullptr) *count = capture.graph->nodes.empty() ? 0 : 1;
   return CUDA_SUCCESS;
 }
 
@@ -153,17 +159,17 @@ CUresult GraphAddKernelNode(CUgraphNode* node, CUgraph handle, const CUgraphNode
                             std::size_t /*count*/, const CUDA_KERNEL_NODE_PARAMS_v2* kernel) {
   Require(node != nullptr && kernel != nullptr);
   const std::shared_ptr<Graph> graph = GetGraph(handle);
-  graph->push_back(KernelWork(
+  graph->nodes.push_back(KernelWork(
       kernel->func != nullptr ? kernel->func : reinterpret_cast<CUfunction>(kernel->kern),
       {kernel->gridDimX, kernel->gridDimY, kernel->gridDimZ, kernel->blockDimX, kernel->blockDimY,
        kernel->blockDimZ},
       kernel->kernelParams, kernel->extra));
-  return Answer(node, NodeHandle(graph->size()));
+  return Answer(node, NodeHandle(graph->nodes.size()));
 }
 
 CUresult GraphGetNodes(CUgraph handle, CUgraphNode* nodes, std::size_t* count) {
   Require(count != nullptr);
-  const std::size_t size = GetGraph(handle)->size();
+  const std::size_t size = GetGraph(handle)->nodes.size();
   *count = nodes == nullptr ? size : std::min(size, *count);
   for (std::size_t i = 0; nodes != nullptr && i < *count; ++i) nodes[i] = NodeHandle(i + 1);
   return CUDA_SUCCESS;
@@ -194,8 +200,36 @@ CUresult GraphLaunch(CUgraphExec handle, CUstream stream_handle) {
   const auto graph = TheGraphs().executables.Get(handle, CUDA_ERROR_INVALID_VALUE);
   const StreamPtr stream = GetStream(stream_handle);
   ThisThread().launches = true;
-  for (const Work& node : *graph) Submit(stream, node);
+  for (const Work& node : graph->nodes) Submit(stream, node);
   return CUDA_SUCCESS;
+}
+
+CUresult UserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned count,
+                          unsigned flags) {
+  Require(object != nullptr && destroy != nullptr && count > 0 &&
+          flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  const std::shared_ptr<void*> shared(new void*(data), [destroy](void** held) {
+    destroy(*held);
+    delete held;
+  });
+  *object = reinterpret_cast<CUuserObject>(shared.get());
+  for (; count > 0; --count) TheGraphs().user_objects.emplace(*object, shared);
+  return CUDA_SUCCESS;
+}
+
+CUresult UserObjectRelease(CUuserObject object, unsigned count) {
+  auto& references = TheGraphs().user_objects;
+  Require(count > 0 && references.count(object) >= count);
+  for (; count > 0; --count) references.erase(references.find(object));
+  return CUDA_SUCCESS;
+}
+
+CUresult GraphRetainUserObject(CUgraph handle, CUuserObject object, unsigned count,
+                               unsigned flags) {
+  const auto& references = TheGraphs().user_objects;
+  Require(count > 0 && flags <= CU_GRAPH_USER_OBJECT_MOVE && references.contains(object));
+  GetGraph(handle)->user_objects.push_back(references.find(object)->second);
+  return flags == CU_GRAPH_USER_OBJECT_MOVE ? UserObjectRelease(object, count) : CUDA_SUCCESS;
 }
 
 CUresult GraphDestroy(CUgraph handle) {
@@ -213,7 +247,7 @@ bool Captured(Stream& stream, const Work& work) {
   if (stream.capture == nullptr) return false;
   Require(!stream.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   if (work.kind != Work::Kind::kMarker) {
-    stream.capture->graph->push_back(work);
+    stream.capture->graph->nodes.push_back(work);
     ++stream.captured[&stream];
   }
   return true;
@@ -295,6 +329,9 @@ SIMGPU_EXPORT_TWINS(cuGraphInstantiateWithParams, , _ptsz, 12000, kContext,
                     GraphInstantiateWithParams, 3)
 SIMGPU_EXPORT(cuGraphInstantiateWithFlags, , 11040, kContext, GraphInstantiate, 3)
 SIMGPU_EXPORT_TWINS(cuGraphLaunch, , _ptsz, 10000, kContext, GraphLaunch, 2)
+SIMGPU_EXPORT(cuUserObjectCreate, , 11030, kInit, UserObjectCreate, 5)
+SIMGPU_EXPORT(cuUserObjectRelease, , 11030, kInit, UserObjectRelease, 2)
+SIMGPU_EXPORT(cuGraphRetainUserObject, , 11030, kInit, GraphRetainUserObject, 4)
 SIMGPU_EXPORT(cuGraphDestroy, , 10000, kInit, GraphDestroy, 1)
 SIMGPU_EXPORT(cuGraphExecDestroy, , 10000, kInit, GraphExecDestroy, 1)
 

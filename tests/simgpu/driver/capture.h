@@ -8,8 +8,12 @@
 
 namespace simgpu {
 
-// Nodes in an order that respects their dependencies. A launch runs them one after another.
-using Graph = std::vector<Work>;
+struct Graph {
+  // In an order that respects their dependencies. A launch runs them one after another.
+  std::vector<Work> nodes;
+  // Clones and executables share these. A real launch holds them too, until it has run.
+  std::vector<std::shared_ptr<void>> user_objects;
+};
 
 struct Capture {
   CUstreamCaptureMode mode{};
