@@ -38,7 +38,7 @@ Bytes Granularity::SegmentSize(Bytes size) const {
   constexpr Bytes kLargestSegment = MiB(128);
   constexpr Bytes kSegmentsPerCard = 64;
   if (size > largest) return piece;
-  if (!IsBulky(size, budget)) return kLargestSegment;
+  if (size <= budget / 8) return kLargestSegment;
   return std::clamp(std::bit_floor(budget / kSegmentsPerCard), kPage, kLargestSegment / 2);
 }
 

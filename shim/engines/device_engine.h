@@ -71,6 +71,7 @@ struct Findings {
 enum class Keeper : std::uint8_t {
   kThisContext,
   kAnotherContext,  // No drain of this context covers its work.
+  kPerhapsAnother,  // A word in that context's launch that is probably no pointer.
 };
 
 struct EngineSetup {

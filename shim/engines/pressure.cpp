@@ -32,6 +32,7 @@ void Pressure::Anticipate() {
 
 bool Pressure::Observe(bool fits) {
   if (!on_) return false;
+  overflowed_ |= !fits;
   anticipated_ &= fits;
   if (!fits || anticipated_) {
     fits_since_.reset();
@@ -42,6 +43,7 @@ bool Pressure::Observe(bool fits) {
 }
 
 void Pressure::Lower() {
+  overflowed_ = false;
   if (std::exchange(on_, false)) Gate().LowerPressure();
 }
 

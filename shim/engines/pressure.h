@@ -18,6 +18,8 @@ class Pressure {
   ~Pressure() { Lower(); }
 
   bool on() const { return on_; }
+  // Whether a launch has since found more live memory than fits. Otherwise discards are enough.
+  bool overflowed() const { return overflowed_; }
   void Raise();
   // For a warm start: raises it until a launch has found that memory is short.
   void Anticipate();
@@ -29,6 +31,7 @@ class Pressure {
 
  private:
   bool on_ = false;
+  bool overflowed_ = false;
   bool anticipated_ = false;
   // These count the process's launches.
   std::optional<std::uint64_t> fits_since_;

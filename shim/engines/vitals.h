@@ -56,7 +56,7 @@ class Vitals {
     bool any() const { return open > 0 || ended; }
   };
 
-  static std::size_t Index(Keeper keeper) { return static_cast<std::size_t>(keeper); }
+  static std::size_t Index(Keeper keeper) { return keeper == Keeper::kThisContext ? 0 : 1; }
 
   std::optional<Death> death_;
   std::array<Leases, 2> leases_{};

@@ -21,7 +21,7 @@ class Lease {
   ~Lease();
 
   // For work in the context `user`.
-  CUresult Add(const RegionMap::Entry& entry, Range extent, CUcontext user);
+  CUresult Add(const RegionMap::Entry& entry, Range extent, CUcontext user, bool doubtful = false);
   // Leaves it all kept for as long as its regions last.
   void NeverEnd() { held_.clear(); }
   bool empty() const { return held_.empty(); }

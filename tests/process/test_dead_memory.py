@@ -34,7 +34,7 @@ def test_no_live_byte_is_lost_when_pressure_begins(sim, engine, scenario):
     result = run(sim, engine, scenario, FAST_PATH)
     assert result.summary["examined_launches"] > 0
     if scenario == "every-kind-of-stream":
-        assert measures(result)["examined_before_the_frees"] == 0
+        assert measures(result)["examined_before_the_frees"] == 1  # The first kernel.
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

@@ -18,7 +18,9 @@ void ManagedEngine::Revive(Span tensor) {
   has_tensors_ = true;
   const Bytes discarded = table_.BytesAt(Whereabouts::kDiscarded);
   table_.Revive(tensor);
-  if (table_.BytesAt(Whereabouts::kDiscarded) != discarded) Reckon();
+  if (table_.BytesAt(Whereabouts::kDiscarded) == discarded) return;
+  wants_room_ = true;
+  Reckon();
 }
 
 void ManagedEngine::Abandon(Span segments) {
@@ -103,6 +105,7 @@ void ManagedEngine::Reckon() {
 void ManagedEngine::Relax() {
   if (!pressure_.Observe(host_share_ == 0)) return;
   pressure_.Lower();
+  giving_back_ = true;
   StandDown();
 }
 

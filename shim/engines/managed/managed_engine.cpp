@@ -79,6 +79,7 @@ CUresult ManagedEngine::Allocate(Region& region, bool /*may_defer*/) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
   region.address = *address;
+  giving_back_ &= !large;
   if (large) table_.Add(region, setup_.granularity.SegmentSize(region.size()), now_);
 
   if (host_share_ > 0 && device_share_ > ledger_.left()) {
@@ -139,6 +140,7 @@ void ManagedEngine::Free(const Region& region) {
   (large ? segment_bytes_ : small_bytes_) -= footprint - uncounted;
   SettleHostShare();
   Relax();
+  if (giving_back_) pool_.ReleaseSpare();
   UpdateAttribution();
 }
 

@@ -63,11 +63,12 @@ void ManagedPool::Free(Range range) {
   const bool large = IsLarge(range.size);
   Arena& arena = large ? large_ : small_;
   arena.Free(range);
-  if (large && contiguous_next_ != 0) return;  // That block may be waiting for its first use.
-  while (const std::optional<Range> block =
-             arena.TakeSpareBlock(large ? kLargeBlock : kSmallBlock)) {
-    Cuda().MemFree(block->address);
-  }
+  Release(arena, large ? kLargeBlock : kSmallBlock);
+}
+
+void ManagedPool::Release(Arena& arena, Bytes keep) {
+  if (&arena == &large_ && contiguous_next_ != 0) return;  // That block may await its first use.
+  while (const std::optional<Range> block = arena.TakeSpareBlock(keep)) Cuda().MemFree(block->address);
 }
 
 bool ManagedPool::SetContiguous(Bytes bytes) {

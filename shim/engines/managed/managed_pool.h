@@ -23,6 +23,8 @@ class ManagedPool {
 
   std::optional<CUdeviceptr> Allocate(Bytes footprint);
   void Free(Range range);
+  // Returns the spare block too, which `Free` keeps for the next allocation.
+  void ReleaseSpare() { Release(large_, 0); }
   bool SetContiguous(Bytes bytes);
   bool StartsBlock(CUdeviceptr address) const { return large_.StartsBlock(address); }
   bool Contains(CUdeviceptr address) const {
@@ -31,6 +33,7 @@ class ManagedPool {
 
  private:
   std::optional<Range> AddBlock(Arena& arena, Bytes size);
+  void Release(Arena& arena, Bytes keep);
   void Advise(Range block) const;
 
   const CUdevice device_;

@@ -258,6 +258,7 @@ CUresult ManagedEngine::Acquire(const Work& work) {
     clock_.Note(work.index, work.tick);
     table_.BeginLaunch(work);
     if (has_tensors_) Reckon();
+    if (std::exchange(wants_room_, false) && host_share_ > 0 && !planned_) SweepForRoom();
     Relax();
     // Without tensors only allocations change the pressure, and this may be a callback of CUPTI's.
     if (has_tensors_) UpdateAttribution();

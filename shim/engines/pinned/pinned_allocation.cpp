@@ -1,5 +1,6 @@
 // The pinned engine's regions, and the device memory that they may use.
 #include <algorithm>
+#include <bit>
 
 #include "base/counters.h"
 #include "shim/cuda/unlocked.h"
@@ -104,36 +105,45 @@ std::shared_ptr<Window> PinnedEngine::Address(Region& region) {
   return window;
 }
 
-CUresult PinnedEngine::AllocateSegments(Region& region, bool may_defer) {
-  const ChunkStore& card = tiers_.card;
-  const std::shared_ptr<Window> window = Address(region);
-  if (!window) return CUDA_ERROR_OUT_OF_MEMORY;
-  const Bytes size = RoundUp(region.size(), kGranule);
-  const bool bulky = IsBulky(size, card.limit());
-  const bool deferred = bulky && may_defer;
-  // While nothing can be moved to make way for them, small regions need room set aside.
-  const Bytes reserve = MayMove() ? 0 : std::min(card.limit() / 32, kMostReserved);
-  const bool fits = !deferred && MakeRoom(size + reserve);
+// While nothing can be moved to make way for them, small regions need room set aside.
+Bytes PinnedEngine::Reserve() const {
+  return MayMove() ? 0 : std::min(tiers_.card.limit() / 32, kMostReserved);
+}
 
+bool PinnedEngine::AddSegments(const Region& region, const std::shared_ptr<Window>& window,
+                               const Layout& layout) {
   bool backed = true;
   {
     std::vector<Claim> claims;
-    for (const Segment* segment :
-         table_.Add(region, window, setup_.granularity.SegmentSize(region.size()), bulky)) {
+    for (const Segment* segment : table_.Add(region, window, layout.segment_size, layout.bulky)) {
       // A small region is a segment only because the card is full.
       if (!setup_.granularity.Plans(region.size())) table_.Ground(*segment);
       claims.emplace_back(table_, *segment);
     }
     for (const Claim& claim : claims) {
-      const bool near = fits || (bulky && card.room() >= claim.segment().size() + reserve);
-      if (deferred && !near) break;
+      const bool near =
+          layout.fits || (layout.bulky && tiers_.card.room() >= claim.segment().size() + Reserve());
+      if (layout.deferred && !near) break;
       // The card may have less than it said, or the host less than the region needs.
       backed = mapper_.BackAnywhere(claim, near ? Tier::kCard : Tier::kHost) == CUDA_SUCCESS;
       if (!backed) break;
     }
   }
-  if (!backed) {
-    Remove(region.span());
+  if (!backed) Remove(region.span());
+  return backed;
+}
+
+CUresult PinnedEngine::AllocateSegments(Region& region, bool may_defer) {
+  const std::shared_ptr<Window> window = Address(region);
+  if (!window) return CUDA_ERROR_OUT_OF_MEMORY;
+  const Bytes size = RoundUp(region.size(), kGranule);
+  Layout layout{.segment_size = setup_.granularity.SegmentSize(region.size()),
+                .bulky = IsBulky(size, tiers_.card.limit())};
+  layout.deferred = layout.bulky && may_defer;
+  layout.fits = !layout.deferred && MakeRoom(size + Reserve());
+  // Smaller segments may fit what is left of the card and of the host between them.
+  const Layout split{std::max(std::bit_floor(std::min(layout.segment_size, size) / 4), kGranule), true};
+  if (!AddSegments(region, window, layout) && !AddSegments(region, window, split)) {
     tiers_.host.Trim(0);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
@@ -159,7 +169,7 @@ void PinnedEngine::BackLive() {
   if (addresses.empty()) return;
 
   const SegmentTable::Hold hold(table_);
-  const Bytes reserve = MayMove() ? 0 : std::min(tiers_.card.limit() / 32, kMostReserved);
+  const Bytes reserve = Reserve();
   MakeRoom(bytes + reserve);
   for (const CUdeviceptr address : addresses) {
     const Segment* segment = table_.At(address);
@@ -224,6 +234,8 @@ void PinnedEngine::Relax() {
   placer_.NoteUnexaminedLaunches();
   pressure_.Lower();
   const Unlocked unlocked(table_.mutex);
+  tiers_.card.ForgetDemand();
+  tiers_.host.ForgetDemand();
   tiers_.host.Trim(0);
 }
 

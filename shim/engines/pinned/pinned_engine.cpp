@@ -51,7 +51,7 @@ Readings PinnedEngine::Read() const {
       .capacity = Minus(limit, table_.totals().fixed),
       .missed = streamer_.missed(),
       .pressed = pressure_.on(),
-      .plannable = pressure_.on() && !table_.streaming_forbidden() && table_.totals().all > limit};
+      .plannable = pressure_.overflowed() && !table_.streaming_forbidden() && table_.totals().all > limit};
 }
 
 Findings PinnedEngine::Inspect() {

@@ -50,6 +50,14 @@ class PinnedEngine final : public DeviceEngine {
   void Stop() override { streamer_.Stop(); }
 
  private:
+  // How a new region's segments are made.
+  struct Layout {
+    Bytes segment_size = 0;
+    bool bulky = false;     // It takes what room there is, and the rest is far.
+    bool deferred = false;  // That rest stays empty until a launch.
+    bool fits = false;      // Room has been made for all of it.
+  };
+
   // These may let go of the lock.
   bool MayMove() const FOREFETCH_LOCKED {
     return launches_seen_ && !fixed_placement_ && !table_.capturing();
@@ -60,6 +68,8 @@ class PinnedEngine final : public DeviceEngine {
   bool MakeRoom(Bytes wanted) FOREFETCH_LOCKED;
   bool AllocatePlain(Region& region) FOREFETCH_LOCKED;
   std::shared_ptr<Window> Address(Region& region) FOREFETCH_LOCKED;
+  Bytes Reserve() const FOREFETCH_LOCKED;
+  bool AddSegments(const Region& region, const std::shared_ptr<Window>& window, const Layout& layout) FOREFETCH_LOCKED;
   CUresult AllocateSegments(Region& region, bool may_defer) FOREFETCH_LOCKED;
   void Remove(Span region) FOREFETCH_LOCKED;
   // Backs the live segments that are empty, except those that a plan will bring.

@@ -38,7 +38,7 @@ bool SegmentTable::Keep(Span span, Keeper keeper) {
   for (const Segment* segment : In(span)) {
     Edit(*segment, [&](Segment& own) {
       own.vitals.Keep(keeper);
-      first |= !std::exchange(own.escaped, true);
+      if (keeper != Keeper::kPerhapsAnother) first |= !std::exchange(own.escaped, true);
     });
   }
   return first;

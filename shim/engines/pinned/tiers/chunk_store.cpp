@@ -95,7 +95,22 @@ void ChunkStore::Trim(Bytes keep) {
   }
 }
 
-void ChunkStore::TrimIdle() { Trim(std::min(kMostIdle, used_ / 4)); }
+void ChunkStore::TrimIdle() {
+  Bytes keep = used_ / 4;
+  {
+    const absl::MutexLock lock(&mutex_);
+    keep = std::min(std::max(keep, regretted_), kMostIdle);
+  }
+  const Bytes before = held_;
+  Trim(keep);
+  const absl::MutexLock lock(&mutex_);
+  trimmed_ += Minus(before, held_);
+}
+
+void ChunkStore::ForgetDemand() {
+  const absl::MutexLock lock(&mutex_);
+  trimmed_ = regretted_ = 0;
+}
 
 std::optional<Chunk> ChunkStore::PopIdle(Bytes size, bool exact) {
   const absl::MutexLock lock(&mutex_);
@@ -141,6 +156,11 @@ std::optional<Chunk> ChunkStore::Create(Bytes size) {
   }
   while (!Charge(size)) {
     if (!DestroyIdle(size)) return std::nullopt;
+  }
+  {
+    const absl::MutexLock lock(&mutex_);
+    regretted_ += std::min(trimmed_, size);
+    trimmed_ = Minus(trimmed_, size);
   }
   Chunk chunk{0, 0, size, ledger_ != nullptr};
   if (Cuda().MemCreate(&chunk.handle, size, &properties_, 0) == CUDA_SUCCESS) {

@@ -45,8 +45,10 @@ class ChunkStore {
   void Give(std::span<const Chunk> chunks) ABSL_LOCKS_EXCLUDED(mutex_);
   // Returns idle chunks to the driver until no more than `keep` bytes are idle or over the limit.
   void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(mutex_);
-  // The same, down to an amount in proportion to what is in use.
+  // The same, but it keeps about as much as the program has been seen to ask for again.
   void TrimIdle() ABSL_LOCKS_EXCLUDED(mutex_);
+  // The program has freed a model, so what it asked for before says nothing of what comes.
+  void ForgetDemand() ABSL_LOCKS_EXCLUDED(mutex_);
 
   void set_limit(Bytes limit) { limit_ = limit; }
   Bytes limit() const { return limit_; }
@@ -72,6 +74,8 @@ class ChunkStore {
 
   absl::Mutex mutex_;
   std::multimap<Bytes, Chunk> idle_ ABSL_GUARDED_BY(mutex_);
+  Bytes trimmed_ ABSL_GUARDED_BY(mutex_) = 0;  // And not yet created again.
+  Bytes regretted_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace forefetch::pinned
