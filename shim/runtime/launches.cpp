@@ -2,6 +2,7 @@
 #include "base/counters.h"
 #include "base/streaming_advice.h"
 #include "shim/engines/pinned/streamer.h"
+#include "shim/runtime/clean_stack.h"
 #include "shim/runtime/escapes.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
@@ -50,7 +51,8 @@ CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
 // While everything fits and nothing is recorded: one branch around the driver's call.
 [[gnu::always_inline]] inline CUresult Pass(tracer::LaunchKind kind, CUstream stream,
                                             DriverCall call, auto describe) {
-  if (!Gate().TryEnter()) return Submit(kind, stream, call, describe);
+  if (!Gate().TryEnter())
+    return WithCleanStack([&] { return Submit(kind, stream, call, describe); });
   const CUresult result = call();
   Gate().Leave();
   return result;

@@ -1,5 +1,6 @@
 // The reports of PyTorch's allocator: where tensors begin and end, and when they die.
 #include "base/counters.h"
+#include "shim/runtime/clean_stack.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/process.h"
 #include "tracer/cupti/clock.h"
@@ -57,7 +58,7 @@ void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
   // Without the hooks, nothing shows which tensors a graph holds.
   if (process == nullptr || !process->hooked() || size == 0) return;
   process->NoteTensorReport();
-  Attempt([&] {
+  const auto report = [&] {
     const std::optional<RegionMap::Entry> entry = process->regions().Find(address);
     if (!entry || !entry->owner || !entry->owner->granularity().Plans(entry->region.size())) return;
     if (size > 0) {
@@ -65,7 +66,12 @@ void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
     } else {
       entry->owner->DropTensor(entry->region, {address, -static_cast<Bytes>(size)});
     }
-  });
+  };
+  if (Gate().Has(LaunchGate::kPressure)) {
+    WithCleanStack([&] { Attempt(report); });
+  } else {
+    Attempt(report);
+  }
 }
 
 }  // namespace forefetch

@@ -136,5 +136,6 @@ def test_swapping_models_leaves_nothing_behind(sim, engine):
     )
     assert result.summary["allocated_bytes"] == 0
     assert result.summary["peak_host_bytes"] <= 56 * MIB
-    assert result.stats["live_handles"] < 32
+    # What is kept for the next model is no more than one model took, in pages of 2 MiB.
+    assert result.stats["live_handles"] <= (40 + 56) / 2
     assert result.stats["live_events"] < 32

@@ -49,6 +49,37 @@ void MaxSplitSize() {
   Measure("host", HostBytes());
 }
 
+[[gnu::noinline]] void ClearStack() {
+  std::array<char, 32768> below{};
+  explicit_bzero(below.data(), below.size());
+}
+
+// How often a struct that is left uninitialised here would hold that address.
+[[gnu::noinline]] std::size_t CountOnStack(const Word* address) {
+  const auto* frame = static_cast<const volatile Word*>(__builtin_frame_address(0));
+  std::size_t count = 0;
+  for (const volatile Word* word = frame - 2048; word < frame - 32; ++word)
+    count += *word == AddressOf(address) ? 1 : 0;
+  return count;
+}
+
+// Words that are no pointers must not come to name a weight.
+void StrayWords() {
+  cudaStream_t stream = NewStream();
+  WarmUp(kModelBytes + 4 * kMiB, stream);
+  const Model model = Load(stream);
+  Measure("upper_half", AddressOf(model.layers[0].data) >> 32U);
+  model.Run();
+  ClearStack();
+  model.Read(model.layers[5]);
+  Measure("left_by_a_launch", CountOnStack(model.layers[0].data));
+  ClearStack();
+  Drop(EmptyTensor(2 * kMiB, stream));
+  Measure("left_by_a_report", CountOnStack(model.layers[0].data));
+  Expect(Torch().Reserved() == kModelBytes + 4 * kMiB);
+  model.PrintEveryByte();
+}
+
 // Each row of these copies lies in another page, and most in another tensor than the first row.
 void StridedCopies() {
   constexpr std::size_t kWidth = 256;
@@ -270,6 +301,7 @@ int main(int argc, char** argv) {
                      {{"whole-warm-up", Loaded<kModelBytes>},
                       {"half-warm-up", Loaded<kModelBytes / 2>},
                       {"max-split-size", MaxSplitSize},
+                      {"stray-words", StrayWords},
                       {"strided-copies", StridedCopies},
                       {"dropped-block", DroppedBlock<false>},
                       {"dropped-written-block", DroppedBlock<true>},

@@ -23,11 +23,11 @@ bool Reaches(const Context& context, Agent agent, const Region& region, Access a
 
 }  // namespace
 
-Pages::Pages(std::size_t size, std::size_t alignment, int protection)
+Pages::Pages(std::size_t size, std::size_t alignment, int protection, CUdeviceptr hint)
     : size_(RoundUp(size, getpagesize())) {
   Require(size < 1ULL << 46 && alignment < 1ULL << 46, CUDA_ERROR_OUT_OF_MEMORY);
   alignment = RoundUp(alignment, getpagesize());
-  void* mapped = mmap(nullptr, size_ + alignment, protection,
+  void* mapped = mmap(BytesAt(hint), size_ + alignment, protection,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   Require(mapped != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
   base_ = RoundUp(AddressOf(mapped), alignment);

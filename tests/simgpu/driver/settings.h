@@ -37,6 +37,7 @@ namespace simgpu {
   X(sites, "SITES", 0)                                          \
   X(early_events, "EARLY_EVENTS", 0)                            \
   X(late_discards, "LATE_DISCARDS", 0)                          \
+  X(reserve_from, "RESERVE_FROM", 0)                            \
   X(hollow, "HOLLOW", 0)                                        \
   X(cupti_version, "CUPTI_VERSION", 0)                          \
   X(cupti_taken, "CUPTI_TAKEN", 0)                              \

@@ -1,5 +1,7 @@
 #include "shim/engines/pinned/tiers/mapping.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
 
 #include "absl/container/inlined_vector.h"
@@ -18,6 +20,17 @@ constexpr Bytes kOffsetStep = MiB(32);
 constexpr int kMostWindows = 8192;
 
 std::atomic<int> windows = 0;
+
+// Where the kernel has room, or 0. Left to itself, the driver starts at about 12 GiB, where any two
+// integers with a small second one read as an address.
+CUdeviceptr HighAddress(Bytes size) {
+  constexpr Bytes kAlignment = MiB(512);
+  const Bytes probed = size + (2 * kAlignment);
+  void* room = mmap(nullptr, probed, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return 0;
+  munmap(room, probed);
+  return RoundUp(reinterpret_cast<CUdeviceptr>(room), kAlignment);
+}
 
 }  // namespace
 
@@ -68,7 +81,7 @@ std::shared_ptr<Window> Window::Reserve(Bytes size) {
   CUdeviceptr reserved = 0;
   const Bytes roomy = size + kWindow;
   if (windows < kMostWindows &&
-      Cuda().MemAddressReserve(&reserved, roomy, 0, 0, 0) == CUDA_SUCCESS) {
+      Cuda().MemAddressReserve(&reserved, roomy, 0, HighAddress(roomy), 0) == CUDA_SUCCESS) {
     ++windows;
     const Bytes offset = kOffsetInWindow + (sequence++ % kOffsets * kOffsetStep);
     return std::make_shared<Window>(reserved, roomy, RoundUp(reserved - offset, kWindow) + offset);
