@@ -34,9 +34,7 @@ CUresult Lease::Add(const RegionMap::Entry& entry, Range extent, CUcontext user,
   Device& owner = *entry.owner;
   const bool elsewhere = user != owner.setup().context;
   const Keeper other = doubtful ? Keeper::kPerhapsAnother : Keeper::kAnotherContext;
-  const Held held{entry.owner,
-                  {entry.region.id, extent},
-                  elsewhere ? other : Keeper::kThisContext};
+  const Held held{entry.owner, {entry.region.id, extent}, elsewhere ? other : Keeper::kThisContext};
   const SpareCaptures spare;
   const ScopedContext context(owner.setup().context);
   if (elsewhere && user != nullptr) Admit(owner, user);

@@ -66,8 +66,9 @@ CUresult Submission::Gather() {
     }
     // Another context may go on using what it has really named, in work that is not examined.
     Lease for_good;
-    const CUresult result = (mention.doubtful ? elsewhere_ : for_good)
-                                .Add(mention.entry, mention.extent, ContextOf(stream_), mention.doubtful);
+    const CUresult result =
+        (mention.doubtful ? elsewhere_ : for_good)
+            .Add(mention.entry, mention.extent, ContextOf(stream_), mention.doubtful);
     if (result != CUDA_SUCCESS) return result;
     for_good.NeverEnd();
   }

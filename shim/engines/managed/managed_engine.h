@@ -122,7 +122,8 @@ class ManagedEngine final : public DeviceEngine {
   std::optional<Stream> discard_stream_ ABSL_GUARDED_BY(mutex_);
   bool may_discard_ ABSL_GUARDED_BY(mutex_) = true;
   bool wants_room_ ABSL_GUARDED_BY(mutex_) = false;  // Discarded memory has come back into use.
-  bool giving_back_ ABSL_GUARDED_BY(mutex_) = false;  // No region has come since the pressure ended.
+  bool giving_back_ ABSL_GUARDED_BY(mutex_) =
+      false;  // No region has come since the pressure ended.
   bool has_tensors_ ABSL_GUARDED_BY(mutex_) = false;
   bool attributing_ ABSL_GUARDED_BY(mutex_) = false;
   bool capturing_ ABSL_GUARDED_BY(mutex_) = false;

@@ -68,7 +68,8 @@ void ManagedPool::Free(Range range) {
 
 void ManagedPool::Release(Arena& arena, Bytes keep) {
   if (&arena == &large_ && contiguous_next_ != 0) return;  // That block may await its first use.
-  while (const std::optional<Range> block = arena.TakeSpareBlock(keep)) Cuda().MemFree(block->address);
+  while (const std::optional<Range> block = arena.TakeSpareBlock(keep))
+    Cuda().MemFree(block->address);
 }
 
 bool ManagedPool::SetContiguous(Bytes bytes) {

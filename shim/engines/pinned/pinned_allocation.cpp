@@ -142,7 +142,8 @@ CUresult PinnedEngine::AllocateSegments(Region& region, bool may_defer) {
   layout.deferred = layout.bulky && may_defer;
   layout.fits = !layout.deferred && MakeRoom(size + Reserve());
   // Smaller segments may fit what is left of the card and of the host between them.
-  const Layout split{std::max(std::bit_floor(std::min(layout.segment_size, size) / 4), kGranule), true};
+  const Layout split{std::max(std::bit_floor(std::min(layout.segment_size, size) / 4), kGranule),
+                     true};
   if (!AddSegments(region, window, layout) && !AddSegments(region, window, split)) {
     tiers_.host.Trim(0);
     return CUDA_ERROR_OUT_OF_MEMORY;

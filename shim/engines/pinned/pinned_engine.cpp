@@ -47,11 +47,11 @@ void PinnedEngine::Spare(Span tensor) {
 Readings PinnedEngine::Read() const {
   const absl::MutexLock lock(&table_.mutex);
   const Bytes limit = tiers_.card.limit();
-  return {
-      .capacity = Minus(limit, table_.totals().fixed),
-      .missed = streamer_.missed(),
-      .pressed = pressure_.on(),
-      .plannable = pressure_.overflowed() && !table_.streaming_forbidden() && table_.totals().all > limit};
+  return {.capacity = Minus(limit, table_.totals().fixed),
+          .missed = streamer_.missed(),
+          .pressed = pressure_.on(),
+          .plannable = pressure_.overflowed() && !table_.streaming_forbidden() &&
+                       table_.totals().all > limit};
 }
 
 Findings PinnedEngine::Inspect() {

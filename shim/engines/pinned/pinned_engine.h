@@ -69,7 +69,8 @@ class PinnedEngine final : public DeviceEngine {
   bool AllocatePlain(Region& region) FOREFETCH_LOCKED;
   std::shared_ptr<Window> Address(Region& region) FOREFETCH_LOCKED;
   Bytes Reserve() const FOREFETCH_LOCKED;
-  bool AddSegments(const Region& region, const std::shared_ptr<Window>& window, const Layout& layout) FOREFETCH_LOCKED;
+  bool AddSegments(const Region& region, const std::shared_ptr<Window>& window,
+                   const Layout& layout) FOREFETCH_LOCKED;
   CUresult AllocateSegments(Region& region, bool may_defer) FOREFETCH_LOCKED;
   void Remove(Span region) FOREFETCH_LOCKED;
   // Backs the live segments that are empty, except those that a plan will bring.
