@@ -1,0 +1,112 @@
+#include "shim/memory/region_map.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+namespace forefetch {
+namespace {
+
+using Life = Extent::Life;
+using Report = RegionMap::Report;
+
+constexpr Bytes kSegment = MiB(2);
+
+class RegionMapTest : public testing::Test {
+ protected:
+  void SetUp() override { map_.Add({.region = region_}, 0); }
+
+  Range At(Bytes offset, Bytes size) const { return {region_.address + offset, size}; }
+  Bytes DiesWith(Range tensor) {
+    return map_.KillTensor(region_, tensor, kSegment).value_or(Range()).size;
+  }
+
+  Region region_{7, {MiB(9)}, GiB(64)};
+  RegionMap map_;
+};
+
+TEST_F(RegionMapTest, TheFirstReportLeavesTheRestDead) {
+  EXPECT_EQ(map_.AddTensor(region_, At(0, MiB(1)), 0), Report::kFirst);
+  EXPECT_EQ(map_.ExtentsIn(region_, region_.range()),
+            (RegionMap::ExtentList{{At(0, MiB(1))}, {At(MiB(1), MiB(8)), Life::kDead}}));
+}
+
+TEST_F(RegionMapTest, WhatALaunchMayHaveWrittenUnreportedNeverDies) {
+  EXPECT_EQ(map_.AddTensor(region_, At(MiB(1), MiB(4)), 1), Report::kTaken);
+  EXPECT_EQ(map_.KillTensor(region_, At(MiB(1), MiB(4)), kSegment), At(MiB(2), MiB(2)));
+}
+
+TEST_F(RegionMapTest, ASharedSegmentDiesWithItsLastTensor) {
+  map_.AddTensor(region_, At(0, 512), 0);
+  map_.AddTensor(region_, At(512, MiB(9) - 512), 0);
+  EXPECT_EQ(DiesWith(At(512, MiB(9) - 512)), MiB(7));
+  EXPECT_EQ(DiesWith(At(0, 512)), kSegment);
+}
+
+TEST_F(RegionMapTest, AFreedTensorThatIsNamedAgainKeepsItsSegment) {
+  map_.AddTensor(region_, At(0, 512), 0);
+  map_.AddTensor(region_, At(512, 512), 0);
+  EXPECT_EQ(DiesWith(At(0, 512)), 0);
+  EXPECT_EQ(map_.Touch(region_, At(8, 1)), std::vector{At(0, 512)});
+  EXPECT_EQ(DiesWith(At(512, 512)), 0);
+}
+
+TEST_F(RegionMapTest, ReportsThatContradictEachOtherEndAllTrust) {
+  map_.AddTensor(region_, At(0, MiB(4)), 0);
+  EXPECT_EQ(map_.AddTensor(region_, At(MiB(3), MiB(4)), 0), Report::kContradictory);
+  EXPECT_EQ(DiesWith(At(0, MiB(4))), 0);
+  EXPECT_EQ(map_.AddTensor(region_, At(0, MiB(4)), 0), Report::kIgnored);
+  EXPECT_TRUE(map_.ExtentsIn(region_, region_.range()).empty());
+}
+
+TEST_F(RegionMapTest, ATensorPastTheEndIsAContradiction) {
+  EXPECT_EQ(map_.AddTensor(region_, At(MiB(8), MiB(2)), 0), Report::kContradictory);
+}
+
+TEST_F(RegionMapTest, AReportDoesNotReachTheNextRegionAtItsAddress) {
+  map_.Remove(region_.address);
+  map_.Add({.region = {8, region_.identity, region_.address}}, 0);
+  EXPECT_EQ(map_.AddTensor(region_, At(0, 512), 0), Report::kIgnored);
+}
+
+// The model notes each byte's life, and the live tensors.
+TEST(ExtentsTest, AgreeWithAModelOfEachByte) {
+  constexpr Bytes kSize = 64;
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
+  Extents extents;
+  std::vector<std::optional<Life>> bytes(kSize);
+  std::vector<Range> live;
+  const auto of = [&](Range range) { return std::span(bytes).subspan(range.address, range.size); };
+
+  for (int step = 0; step < 5000; ++step) {
+    const Range range{random() % (kSize - 8), 1 + (random() % 8)};
+    if (const auto roll = random() % 8; roll < 4) {
+      const bool vacant = std::ranges::count(of(range), Life::kLive) == 0;
+      ASSERT_EQ(extents.Add({range}), vacant);
+      if (vacant) std::ranges::fill(of(live.emplace_back(range)), Life::kLive);
+    } else if (roll < 7) {
+      const Range tensor = roll == 4 || live.empty() ? range : live[random() % live.size()];
+      const bool was_live = std::erase(live, tensor) == 1;
+      ASSERT_EQ(extents.Kill(tensor), was_live);
+      if (was_live) std::ranges::fill(of(tensor), Life::kDead);
+    } else {
+      for (const Range touched : extents.Touch(range)) {
+        ASSERT_EQ(std::ranges::count(of(touched), Life::kDead), touched.size);
+        std::ranges::fill(of(touched), Life::kTouched);
+      }
+      ASSERT_EQ(std::ranges::count(of(range), Life::kDead), 0);
+    }
+
+    std::vector<std::optional<Life>> seen(kSize);
+    extents.ForEachIn({0, kSize}, [&](const Extent& extent) {
+      std::ranges::fill(std::span(seen).subspan(extent.range.address, extent.range.size),
+                        extent.life);
+    });
+    ASSERT_EQ(seen, bytes) << step;
+    ASSERT_EQ(extents.IsDead(range), std::ranges::count(of(range), Life::kDead) == std::ssize(of(range)));
+  }
+}
+
+}  // namespace
+}  // namespace forefetch
