@@ -14,8 +14,8 @@ constexpr const char* kJaxSettings =
 
 void NoteOversizedDoNotStream() {
   AddNote(absl::StrCat(
-      "an allocation of over a third of the GPU budget was placed, not streamed; if it is JAX's "
-      "pool, ",
+      "an allocation or tensor of over a third of the GPU budget was placed, not streamed; if it "
+      "is JAX's pool, ",
       kJaxSettings, " gives each array its own"));
 }
 

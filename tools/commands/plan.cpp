@@ -19,9 +19,10 @@ constexpr std::size_t kLongestName = 56;
 // In the order of Placement.
 constexpr std::array kPlacements = {"resident", "streamed", "far"};
 
-// An allocation, or those of its pieces that share a placement.
+// An allocation, or adjacent pieces of one that share a placement.
 struct Row {
   tracer::AllocationId allocation = 0;
+  Bytes offset = 0;
   Placement placement{};
   Bytes size = 0;
   Bytes fetched = 0;
@@ -29,25 +30,27 @@ struct Row {
 };
 
 std::vector<Row> RowsOf(const Plan& plan, const RecordedDevice& device) {
-  std::map<std::pair<tracer::AllocationId, Placement>, Row> grouped;
-  absl::flat_hash_map<UnitId, Row*> row_of;
+  std::multimap<std::pair<tracer::AllocationId, Bytes>, const Plan::Unit*> by_place;
   for (const Plan::Unit& unit : plan.units) {
-    const tracer::AllocationId allocation = device.OriginOf(unit.id).allocation;
-    Row& row = grouped.try_emplace({allocation, unit.placement}, Row{allocation, unit.placement})
-                   .first->second;
-    row.size += unit.size;
-    row_of[unit.id] = &row;
-  }
-  for (const Plan::Absence& absence : plan.absences)
-    row_of.at(absence.unit)->fetched += absence.size;
-  for (const Use& use : plan.cycle.uses) {
-    if (!use.touches_memory()) continue;
-    Tick& first = row_of.at(use.unit)->first_use;
-    first = std::min(first, use.tick);
+    const RecordedDevice::Origin origin = device.OriginOf(unit.id);
+    by_place.emplace(std::pair(origin.allocation, origin.offset), &unit);
   }
   std::vector<Row> rows;
-  rows.reserve(grouped.size());
-  for (const auto& [key, row] : grouped) rows.push_back(row);
+  absl::flat_hash_map<UnitId, std::size_t> row_of;
+  for (const auto& [place, unit] : by_place) {
+    const bool adjoins = !rows.empty() && rows.back().placement == unit->placement &&
+                         place == std::pair(rows.back().allocation, rows.back().offset + rows.back().size);
+    if (!adjoins) rows.push_back({place.first, place.second, unit->placement});
+    rows.back().size += unit->size;
+    row_of[unit->id] = rows.size() - 1;
+  }
+  for (const Plan::Absence& absence : plan.absences)
+    rows[row_of.at(absence.unit)].fetched += absence.size;
+  for (const Use& use : plan.cycle.uses) {
+    if (!use.touches_memory()) continue;
+    Tick& first = rows[row_of.at(use.unit)].first_use;
+    first = std::min(first, use.tick);
+  }
   std::ranges::stable_sort(rows, std::greater{},
                            [](const Row& row) { return std::pair(row.placement, row.size); });
   return rows;
@@ -118,12 +121,12 @@ class PlanCommand final : public Command {
   std::string Table(const std::vector<Row>& rows) const {
     std::string out = "\n";
     const auto line = [&](const auto&... cells) {
-      absl::StrAppendFormat(&out, "  %10s %10s  %-9s %10s  %s\n", cells...);
+      absl::StrAppendFormat(&out, "  %10s %12s %10s  %-9s %10s  %s\n", cells...);
     };
-    line("allocation", "size", "placement", "fetched", "first used by");
+    line("allocation", "offset", "size", "placement", "fetched", "first used by");
     const std::size_t shown = all_ ? rows.size() : std::min(rows.size(), kRowsShown);
     for (const Row& row : std::span(rows).first(shown)) {
-      line(absl::StrCat(row.allocation), FormatBytes(row.size),
+      line(absl::StrCat(row.allocation), absl::StrCat(row.offset), FormatBytes(row.size),
            kPlacements.at(static_cast<std::size_t>(row.placement)), FormatBytes(row.fetched),
            LaunchName(row.first_use));
     }

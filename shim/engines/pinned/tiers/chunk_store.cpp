@@ -11,8 +11,8 @@
 namespace forefetch::pinned {
 namespace {
 
-// Mapping costs by the handle, and the program's launches wait for the driver meanwhile. So a large
-// segment takes one chunk, cut to its size, which suits the model's other weights of that size.
+// Mapping costs by the handle. So a large segment takes one chunk, cut to its size, which suits the
+// model's other weights of that size.
 // Small segments come in more sizes, and share a few so that chunks need not be made afresh.
 constexpr std::array kSharedSizes = {MiB(32), MiB(8), kGranule};
 constexpr Bytes kMostIdle = MiB(256);
