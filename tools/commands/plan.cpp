@@ -38,8 +38,9 @@ std::vector<Row> RowsOf(const Plan& plan, const RecordedDevice& device) {
   std::vector<Row> rows;
   absl::flat_hash_map<UnitId, std::size_t> row_of;
   for (const auto& [place, unit] : by_place) {
-    const bool adjoins = !rows.empty() && rows.back().placement == unit->placement &&
-                         place == std::pair(rows.back().allocation, rows.back().offset + rows.back().size);
+    const bool adjoins =
+        !rows.empty() && rows.back().placement == unit->placement &&
+        place == std::pair(rows.back().allocation, rows.back().offset + rows.back().size);
     if (!adjoins) rows.push_back({place.first, place.second, unit->placement});
     rows.back().size += unit->size;
     row_of[unit->id] = rows.size() - 1;
@@ -77,7 +78,7 @@ class PlanCommand final : public Command {
   }
 
   absl::StatusOr<int> Run() override {
-    if (absl::Status status = scenario_.Load(); !status.ok()) return status;
+    if (absl::Status status = scenario_.Load({&budget_, 1}); !status.ok()) return status;
     const absl::StatusOr<Bytes> budget = scenario_.Resolve(budget_);
     if (!budget.ok()) return budget.status();
     const Forecast forecast = scenario_.forecaster().At(*budget, scenario_.costs());

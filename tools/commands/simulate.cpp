@@ -50,7 +50,7 @@ class SimulateCommand final : public Command {
   }
 
   absl::StatusOr<int> Run() override {
-    if (absl::Status status = scenario_.Load(); !status.ok()) return status;
+    if (absl::Status status = scenario_.Load(budgets_); !status.ok()) return status;
     if (budgets_.empty()) ChooseBudgets();
     std::vector<Row> rows;
     for (const SizeSetting setting : budgets_) {

@@ -39,6 +39,14 @@ std::optional<double> ParseLink(const std::string& text) {
   return std::nullopt;
 }
 
+Bytes LeastOf(std::span<const SizeSetting> budgets, const tracer::Metadata& metadata) {
+  if (budgets.empty()) return RecordedBudget(metadata);
+  const Bytes card = metadata.devices.empty() ? 0 : metadata.devices.front().memory_bytes;
+  Bytes least = Granularity().budget;
+  for (const SizeSetting budget : budgets) least = std::min(least, budget.Resolve(card));
+  return least;
+}
+
 }  // namespace
 
 std::vector<Argument> Scenario::Arguments() {
@@ -78,7 +86,7 @@ absl::Status Scenario::ChooseDevice() {
       path_, " has no launches", ordinal_ < 0 ? "" : absl::StrCat(" on device ", ordinal_)));
 }
 
-absl::Status Scenario::Load() {
+absl::Status Scenario::Load(std::span<const SizeSetting> budgets) {
   const auto reader = tracer::ProfileReader::Open(path_);
   if (!reader.ok()) return reader.status();
   const tracer::Metadata& metadata = (*reader)->metadata();
@@ -87,7 +95,7 @@ absl::Status Scenario::Load() {
   const EngineTraits& traits = managed ? kManagedTraits : kPinnedTraits;
   absl::StatusOr<RecordedRun> run = [&] {
     ProgressLine progress("Reading", path_);
-    return ReadRun(path_, traits.granularity.Under(RecordedBudget(metadata)),
+    return ReadRun(path_, traits.granularity.Under(LeastOf(budgets, metadata)),
                    {.signatures = managed}, std::ref(progress));
   }();
   if (!run.ok()) return run.status();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,8 @@ class Scenario {
   // FILE, --link, --engine and --device. The targets point into this object.
   std::vector<Argument> Arguments();
   // Reads the profile and finds its loop. Nothing below may be called until this succeeds.
-  absl::Status Load();
+  // Segments are cut as for the least of `budgets`, or with none as in the recorded run.
+  absl::Status Load(std::span<const SizeSetting> budgets);
 
   const std::string& path() const { return path_; }
   const std::string& engine() const { return engine_; }

@@ -104,7 +104,8 @@ TEST(ExtentsTest, AgreeWithAModelOfEachByte) {
                         extent.life);
     });
     ASSERT_EQ(seen, bytes) << step;
-    ASSERT_EQ(extents.IsDead(range), std::ranges::count(of(range), Life::kDead) == std::ssize(of(range)));
+    ASSERT_EQ(extents.IsDead(range),
+              std::ranges::count(of(range), Life::kDead) == std::ssize(of(range)));
   }
 }
 
