@@ -29,7 +29,7 @@ std::optional<RegionMap::Entry> RegionMap::Exchange(CUdeviceptr start, Bytes req
   const absl::MutexLock lock(&mutex_);
   const auto it = regions_.find(start);
   if (it == regions_.end()) return std::nullopt;
-  const Entry before = it->second.entry;
+  Entry before = it->second.entry;
   it->second.entry.requested = requested;
   return before;
 }

@@ -166,9 +166,10 @@ void ManagedEngine::FlushEvictions() {
 void ManagedEngine::RefreshResidents() {
   std::vector<Range> ranges;
   SegmentTable::Segments residents;
-  table_.ForEach([&, &arriving = arriving_](Segment& segment) {
+  table_.ForEach([&](Segment& segment) {
+    mutex_.AssertHeld();
     if (segment.whereabouts() == Whereabouts::kCard &&
-        std::ranges::count(arriving, &segment) == 0) {
+        std::ranges::count(arriving_, &segment) == 0) {
       ranges.push_back(segment.range);
       residents.push_back(&segment);
     }

@@ -9,11 +9,8 @@ std::optional<Backing> Mapper::Take(Tier tier, Bytes size) const {
   table_.mutex.AssertHeld();
   const std::vector<Bytes> sizes = ChunkSizesFor(size);
   while (true) {
-    {
-      const Unlocked unlocked(table_.mutex);
-      std::optional<Backing> chunks = tiers_[tier].Take(sizes);
-      if (chunks || tier == Tier::kCard) return chunks;
-    }
+    auto chunks = WhileUnlocked(table_.mutex, [&] { return tiers_[tier].Take(sizes); });
+    if (chunks || tier == Tier::kCard) return chunks;
     const Segment* spare = nullptr;
     const bool found = table_.Any([&](const Segment& segment) {
       spare = &segment;
@@ -26,16 +23,10 @@ std::optional<Backing> Mapper::Take(Tier tier, Bytes size) const {
 }
 
 CUresult Mapper::Back(const Claim& claim, Tier tier) const {
-  table_.mutex.AssertHeld();
   std::optional<Backing> chunks = Take(tier, claim.segment().size());
   if (!chunks) return CUDA_ERROR_OUT_OF_MEMORY;
-  const Unlocked unlocked(table_.mutex);
-  const CUresult result = Map(claim.segment().range.address, *chunks, tiers_.accessors());
-  if (result == CUDA_SUCCESS) {
-    claim.contents() = {.backing = std::move(*chunks), .mapped = true};
-  } else {
-    tiers_.Give(*chunks);
-  }
+  const CUresult result = MapTo(claim, *chunks);
+  if (result != CUDA_SUCCESS) tiers_.Give(*chunks);
   return result;
 }
 
@@ -44,12 +35,13 @@ CUresult Mapper::BackAnywhere(const Claim& claim, Tier preferred) const {
   return Back(claim, preferred == Tier::kCard ? Tier::kHost : Tier::kCard);
 }
 
-CUresult Mapper::MapFar(const Claim& claim) const {
+CUresult Mapper::MapFar(const Claim& claim) const { return MapTo(claim, claim.contents().copy); }
+
+CUresult Mapper::MapTo(const Claim& claim, Backing& chunks) const {
   table_.mutex.AssertHeld();
-  const Unlocked unlocked(table_.mutex);
-  Contents& contents = claim.contents();
-  const CUresult result = Map(claim.segment().range.address, contents.copy, tiers_.accessors());
-  if (result == CUDA_SUCCESS) contents = {.backing = std::move(contents.copy), .mapped = true};
+  const CUresult result = WhileUnlocked(
+      table_.mutex, [&] { return Map(claim.segment().range.address, chunks, tiers_.accessors()); });
+  if (result == CUDA_SUCCESS) claim.contents() = {.backing = std::move(chunks), .mapped = true};
   return result;
 }
 
@@ -71,8 +63,8 @@ bool Mapper::Discard(const Claim& claim) const {
   const Segment& segment = claim.segment();
   Contents& contents = claim.contents();
   if (contents.mapped) {
-    const Unlocked unlocked(table_.mutex);
-    if (Unmap(segment.range.address, contents.backing) != CUDA_SUCCESS) return false;
+    const auto unmap = [&] { return Unmap(segment.range.address, contents.backing); };
+    if (WhileUnlocked(table_.mutex, unmap) != CUDA_SUCCESS) return false;
     contents.mapped = false;
   }
   Destroy(claim);

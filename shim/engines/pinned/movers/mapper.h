@@ -34,6 +34,9 @@ class Mapper {
   void Destroy(const Claim& claim) const;
 
  private:
+  // On success the chunks are all that the segment holds.
+  CUresult MapTo(const Claim& claim, Backing& chunks) const;
+
   SegmentTable& table_;
   Tiers& tiers_;
 };

@@ -33,11 +33,7 @@ Placer::Drain::Drain(Placer& placer) : hold_(placer.table_) {
 bool Placer::Await(const Event& work) {
   table_.mutex.AssertHeld();
   if (Overdue()) return false;
-  Event::Progress progress{};
-  {
-    const Unlocked unlocked(table_.mutex);
-    progress = work.Await(kPatience);
-  }
+  const auto progress = WhileUnlocked(table_.mutex, [&] { return work.Await(kPatience); });
   if (progress == Event::Progress::kPending) {
     FOREFETCH_WARN_ONCE("the GPU did not go idle in time; data stays where it is for now");
     overdue_ = work;
@@ -48,13 +44,10 @@ bool Placer::Await(const Event& work) {
 bool Placer::AwaitNeighbours() {
   table_.mutex.AssertHeld();
   if (neighbours_awaited_ && table_.totals().expiring == 0) return true;
-  {
-    const Unlocked unlocked(table_.mutex);
-    const bool done = setup_.for_each_neighbour([](CUcontext neighbour) {
-      return Event::RecordAll(neighbour).Await(kPatience) != Event::Progress::kPending;
-    });
-    if (!done) return false;
-  }
+  const auto ends = [](CUcontext neighbour) {
+    return Event::RecordAll(neighbour).Await(kPatience) != Event::Progress::kPending;
+  };
+  if (!WhileUnlocked(table_.mutex, [&] { return setup_.for_each_neighbour(ends); })) return false;
   neighbours_awaited_ = Gate().Has(LaunchGate::kPressure);
   return true;
 }
@@ -70,26 +63,27 @@ bool Placer::Exchange(const Claim& claim, Backing& fresh) {
   const bool was_mapped = contents.mapped;
   Backing& old = was_mapped ? contents.backing : contents.copy;
 
-  const Unlocked unlocked(table_.mutex);
-  if (was_mapped && Unmap(address, old) != CUDA_SUCCESS) return false;
-  contents.mapped = false;
-  const Event start = Event::Record(stream, Event::Timing::kOn);
-  const CUresult issued = CopyChunks(fresh, old, stream);
-  const Event end = Event::Record(stream, Event::Timing::kOn);
-  // Nothing of the program's runs, so the slow mapping of host memory may overlap the copy.
-  const CUresult mapped = Map(address, fresh, devices);
-  const CUresult copied = Cuda().StreamSynchronize(stream);
-  if (issued != CUDA_SUCCESS || mapped != CUDA_SUCCESS || copied != CUDA_SUCCESS) {
-    if (copied != CUDA_SUCCESS) end.Synchronize();
-    if (mapped == CUDA_SUCCESS) Unmap(address, fresh);
-    contents.mapped = was_mapped && Map(address, old, devices) == CUDA_SUCCESS;
-    return false;
-  }
-  Backing given = std::move(old);
-  contents = {.backing = std::exchange(fresh, {}), .mapped = true};
-  tiers_.Give(given);
-  tiers_.NoteTransfer(claim.segment().size(), start, end);
-  return true;
+  return WhileUnlocked(table_.mutex, [&] {
+    if (was_mapped && Unmap(address, old) != CUDA_SUCCESS) return false;
+    contents.mapped = false;
+    const Event start = Event::Record(stream, Event::Timing::kOn);
+    const CUresult issued = CopyChunks(fresh, old, stream);
+    const Event end = Event::Record(stream, Event::Timing::kOn);
+    // Nothing of the program's runs, so the slow mapping of host memory may overlap the copy.
+    const CUresult mapped = Map(address, fresh, devices);
+    const CUresult copied = Cuda().StreamSynchronize(stream);
+    if (issued != CUDA_SUCCESS || mapped != CUDA_SUCCESS || copied != CUDA_SUCCESS) {
+      if (copied != CUDA_SUCCESS) end.Synchronize();
+      if (mapped == CUDA_SUCCESS) Unmap(address, fresh);
+      contents.mapped = was_mapped && Map(address, old, devices) == CUDA_SUCCESS;
+      return false;
+    }
+    Backing given = std::move(old);
+    contents = {.backing = std::exchange(fresh, {}), .mapped = true};
+    tiers_.Give(given);
+    tiers_.NoteTransfer(claim.segment().size(), start, end);
+    return true;
+  });
 }
 
 bool Placer::Shift(const Segment& segment, Tier to) {

@@ -55,7 +55,10 @@ void SegmentTable::ExpireLeases() {
   if (totals_.expiring == 0) return;
   for (const auto& [end, segment] : segments_) {
     if (!segment->vitals.has_ended_lease()) continue;
-    Edit(*segment, [&horizon = horizon_](Segment& own) { own.vitals.Expire(horizon); });
+    Edit(*segment, [&](Segment& own) {
+      mutex.AssertHeld();
+      own.vitals.Expire(horizon_);
+    });
   }
 }
 
