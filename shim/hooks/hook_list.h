@@ -40,6 +40,8 @@
   PTSZ(MemAllocAsync,                         ,  11020,  3, AllocateAsync)        \
   PTSZ(MemAllocFromPoolAsync,                 ,  11020,  4, AllocateFromPool)     \
   ONE(MemPoolCreate,                          ,  11020,  2, CreatePool)           \
+  ONE(MemPoolTrimTo,                          ,  11020,  2, TrimPool)             \
+  ONE(MemPoolSetAttribute,                    ,  11020,  3, SetPoolAttribute)     \
   ONE(MemGetDefaultMemPool,                   ,  13000,  3, GetPool)              \
   ONE(MemGetMemPool,                          ,  13000,  3, GetPool)              \
   ONE(MemFree,                             _v2,   3020,  1, Free)                 \
@@ -79,8 +81,8 @@
   ONE(LaunchCooperativeKernelMultiDevice,     ,   9000,  3, LaunchOnDevices)      \
   PTSZ(GraphLaunch,                           ,  10000,  2, LaunchGraph)          \
   /* Waits. */                                                                    \
-  ONE(CtxSynchronize,                         ,   2000,  0, Synchronize)          \
-  ONE(CtxSynchronize,                      _v2,  13000,  1, Synchronize)          \
+  ONE(CtxSynchronize,                         ,   2000,  0, WaitForContext)       \
+  ONE(CtxSynchronize,                      _v2,  13000,  1, WaitForContext)       \
   PTSZ(StreamSynchronize,                     ,   2000,  1, Synchronize)          \
   ONE(EventSynchronize,                       ,   2000,  1, Synchronize)          \
   /* Copies. */                                                                   \

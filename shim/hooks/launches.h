@@ -40,6 +40,10 @@ CUresult Synchronize(const Call& call, auto... /*what*/) {
   return runtime::Synchronize(call.driver);
 }
 
+CUresult WaitForContext(const Call& call, auto... /*context*/) {
+  return runtime::SynchronizeContext(call.driver);
+}
+
 CUresult BeginCapture(const Call& call, CUstream stream, auto... /*rest*/) {
   return runtime::BeginCapture(call.Resolve(stream), call.driver);
 }

@@ -27,6 +27,16 @@ CUresult CreatePool(const Call& call, CUmemoryPool* pool, const CUmemPoolProps* 
 CUresult GetPool(const Call& call, CUmemoryPool* pool, const CUmemLocation* location,
                  CUmemAllocationType type);
 
+inline CUresult TrimPool(const Call& call, CUmemoryPool /*pool*/, std::size_t keep) {
+  return runtime::TrimPool(keep, call.driver);
+}
+
+inline CUresult SetPoolAttribute(const Call& call, CUmemoryPool /*pool*/,
+                                 CUmemPool_attribute attribute, const void* value) {
+  if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD || value == nullptr) return call.driver();
+  return runtime::SetReleaseThreshold(*static_cast<const std::uint64_t*>(value), call.driver);
+}
+
 inline CUresult ObserveManaged(const Call& call, CUdeviceptr* address, std::size_t size,
                                unsigned /*flags*/) {
   return runtime::ObserveManaged(address, size, call.driver);

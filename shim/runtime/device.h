@@ -30,6 +30,10 @@ class Device : public std::enable_shared_from_this<Device> {
   // Neither waits on the host. `ordered` says that `stream` is behind all uses of the memory.
   CUresult AllocateInStream(Bytes size, CUstream stream, CUdeviceptr& address);
   void FreeInStream(const Region& region, CUstream stream, bool ordered);
+  // If the GPU is idle, these cut what was so freed down to `keep` bytes: pool_release.cpp.
+  void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(cache_mutex_);
+  // Only if it is most of what the program has.
+  void TrimFreedModel(Bytes keep) ABSL_LOCKS_EXCLUDED(cache_mutex_);
 
   // The allocator's reports, and a call that names a freed tensor: tensors.cpp. They need no
   // context.
@@ -97,6 +101,7 @@ class Device : public std::enable_shared_from_this<Device> {
   absl::flat_hash_set<CUdeviceptr> loans_ ABSL_GUARDED_BY(cache_mutex_);
   Bytes lent_ ABSL_GUARDED_BY(cache_mutex_) = 0;
   Bytes most_lent_ ABSL_GUARDED_BY(cache_mutex_) = 0;
+  std::uint64_t freed_models_ ABSL_GUARDED_BY(cache_mutex_) = 0;
   // A graph may use these on any replay, so they are never reused.
   absl::flat_hash_set<CUdeviceptr> captured_ ABSL_GUARDED_BY(cache_mutex_);
   // Without hooks, an allocation is the only sign of a capture.

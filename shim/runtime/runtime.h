@@ -38,6 +38,10 @@ void ReportTensor(CUdeviceptr address, std::int64_t size) noexcept;
 // Managed memory that the program allocates by itself: recorded, never redirected.
 CUresult ObserveManaged(CUdeviceptr* address, std::size_t size, DriverCall call) noexcept;
 
+// What the program asks of its pools holds for the memory that forefetch keeps in their place.
+CUresult TrimPool(Bytes keep, DriverCall call) noexcept;
+CUresult SetReleaseThreshold(Bytes bytes, DriverCall call) noexcept;
+
 // The program's own cuMemCreate, and the calls that decide how long that memory lives.
 CUresult CreatePhysical(CUmemGenericAllocationHandle* handle, std::size_t size,
                         const CUmemAllocationProp* properties, unsigned long long flags) noexcept;
@@ -74,6 +78,7 @@ CUresult Copy(std::span<const Transfer> transfers, CUstream stream, DriverCall c
 
 // A call that waits for work, and so is where the program learns of an illegal access.
 CUresult Synchronize(DriverCall call) noexcept;
+CUresult SynchronizeContext(DriverCall call) noexcept;
 
 // Graph capture. `EndCapture` is told of every attempt, failed ones too.
 CUresult BeginCapture(CUstream stream, DriverCall call) noexcept;

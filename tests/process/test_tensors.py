@@ -100,13 +100,15 @@ def test_a_driver_that_cannot_discard_keeps_the_bytes(sim):
 
 
 @pytest.mark.parametrize(
-    "what", ["allocations", pytest.param("tensors", marks=pytest.mark.sanitize)]
+    "what",
+    ["allocations", "pool", "trimmed-pool", pytest.param("tensors", marks=pytest.mark.sanitize)],
 )
 def test_a_freed_model_gives_everything_back_and_the_next_one_streams(sim, engine, what):
     result = run(sim, engine, f"{what}-given-back")
     seen = measures(result)
     assert (result.summary["tensors"] > 0) == (what == "tensors")
     assert seen["host_when_loaded"] > OVERFLOW / 2
+    assert (seen.get("held_after_a_wait", 0) > OVERFLOW) == (what == "trimmed-pool")
     assert seen["examined_when_loaded"] == 20
     assert seen["examined_when_freed"] == 0
     assert seen["device_when_freed"] <= 8 * MIB

@@ -211,6 +211,26 @@ void AllocationsGivenBack() {
       [](const Model& model) { model.Free(); });
 }
 
+// A pool with a release threshold keeps its memory until it is trimmed.
+template <bool kThreshold>
+void PoolGivenBack() {
+  NewStream();
+  CUmemoryPool pool = nullptr;
+  Ok(cuDeviceGetDefaultMemPool(&pool, 0));
+  cuuint64_t threshold = UINT64_MAX;
+  if (kThreshold) Ok(cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold));
+  GiveBack(
+      [](cudaStream_t stream) {
+        return Model(stream, 19, [=](Word seed) { return NewBufferAsync(8 * kMiB, seed, stream); });
+      },
+      [=](const Model& model) {
+        for (const Buffer weight : model.layers) Ok(cudaFreeAsync(weight.data, model.stream));
+        Ok(cudaDeviceSynchronize());
+        Measure("held_after_a_wait", Summary("allocated_bytes"));
+        if (kThreshold) Ok(cuMemPoolTrimTo(pool, 0));
+      });
+}
+
 void TensorsGivenBack() {
   GiveBack(
       [](cudaStream_t stream) {
@@ -308,6 +328,8 @@ int main(int argc, char** argv) {
                       {"dropped-activations", DroppedActivations},
                       {"growing-requests", GrowingRequests},
                       {"allocations-given-back", AllocationsGivenBack},
+                      {"pool-given-back", PoolGivenBack<false>},
+                      {"trimmed-pool-given-back", PoolGivenBack<true>},
                       {"tensors-given-back", TensorsGivenBack},
                       {"reports", Reports},
                       {"allocator-rules", AllocatorRules}});

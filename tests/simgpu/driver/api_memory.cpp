@@ -83,6 +83,17 @@ CUresult DeviceGetMemPool(CUmemoryPool* pool, CUdevice device) {
   return Answer(pool, reinterpret_cast<CUmemoryPool>(&GetDevice(device)));
 }
 
+// A pool here caches nothing, so there is nothing to trim or to set.
+CUresult MemPoolTrimTo(CUmemoryPool pool, std::size_t /*keep*/) {
+  Require(pool != nullptr);
+  return CUDA_SUCCESS;
+}
+
+CUresult MemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute /*attribute*/, void* value) {
+  Require(pool != nullptr && value != nullptr);
+  return CUDA_SUCCESS;
+}
+
 CUresult MemAllocFromPool(CUdeviceptr* address, std::size_t size, CUmemoryPool pool,
                           CUstream handle) {
   const StreamPtr stream = GetStream(handle);
@@ -263,6 +274,8 @@ SIMGPU_EXPORT(cuMemAllocPitch, _v2, 3020, kSafeContext, MemAllocPitch, 5)
 SIMGPU_EXPORT(cuMemAllocManaged, , 6000, kSafeContext, MemAllocManaged, 3)
 SIMGPU_EXPORT(cuMemFree, _v2, 3020, kNoCapture, MemFree, 1)
 SIMGPU_EXPORT(cuDeviceGetDefaultMemPool, , 11020, kInit, DeviceGetMemPool, 2)
+SIMGPU_EXPORT(cuMemPoolTrimTo, , 11020, kInit, MemPoolTrimTo, 2)
+SIMGPU_EXPORT(cuMemPoolSetAttribute, , 11020, kInit, MemPoolSetAttribute, 3)
 SIMGPU_EXPORT(cuDeviceGetMemPool, , 11020, kInit, DeviceGetMemPool, 2)
 SIMGPU_EXPORT_TWINS(cuMemAllocAsync, , _ptsz, 11020, kContext, MemAllocAsync, 3)
 SIMGPU_EXPORT_TWINS(cuMemAllocFromPoolAsync, , _ptsz, 11020, kContext, MemAllocFromPool, 4)
