@@ -1,7 +1,7 @@
 """Joins the parts of a run into one file, named after the card.
 
-Every row keeps the resident figures and the link rate of its own part. Where several parts have
-the same case, the last one's counts.
+Every row keeps the resident figures of its own part, and its link rate unless a case streamed
+faster. Where several parts have the same case, the last one's counts.
 """
 
 import argparse

@@ -10,6 +10,7 @@ from bench.runner import Outcome
 Result = dict[str, Any]
 
 _LEARNING_STEPS = 4
+_STEPS_FOR_A_RATE = 5
 _STEADY_TOLERANCE = 1.10
 _HOST_PER_OVERFLOW = 1.3
 _HOST_ALLOWANCE = 10**9
@@ -103,17 +104,40 @@ def _floor(result: Result, resident: Result, link_rate: float) -> Result:
         launches = statistics.median(steady(result["per_step"]["launches"]))
         crossing = summary["furthest_next_use_bytes"] * launches / summary["cycle_launches"]
         source = "furthest next use"
-    floor_ms = max(resident["step_ms"], crossing / link_rate * 1e3)
-    return {
+    basis = {
         "gpu_budget": budget,
         "footprint": resident["footprint"],
         "resident_ms": resident["step_ms"],
-        "link_bytes_per_second": link_rate,
         "floor_bytes": round(crossing),
         "floor_bytes_from": source,
+    }
+    return _at_rate(result | basis, link_rate)
+
+
+def _at_rate(result: Result, link_rate: float) -> Result:
+    floor_ms = max(result["resident_ms"], result["floor_bytes"] / link_rate * 1e3)
+    return result | {
+        "link_bytes_per_second": link_rate,
         "floor_ms": round(floor_ms, 2),
         "floor_ratio": round(result["step_ms"] / floor_ms, 3),
     }
+
+
+def _streamed_rate(result: Result) -> float:
+    if result["error"] or "per_step" not in result:
+        return 0
+    steps = zip(result["per_step"]["bytes_to_gpu"], result["steps_ms"], strict=True)
+    rates = steady([moved / ms * 1e3 for moved, ms in steps])
+    return statistics.median(rates) if len(rates) >= _STEPS_FOR_A_RATE else 0
+
+
+def with_best_link(results: list[Result]) -> list[Result]:
+    """No floor rests on a slower link than some case has shown: a probe can only read low."""
+    rate = max(map(_streamed_rate, results), default=0)
+    return [
+        _at_rate(row, rate) if "floor_bytes" in row and row["link_bytes_per_second"] < rate else row
+        for row in results
+    ]
 
 
 def _against_resident(result: Result, resident: Result, link_rate: float) -> None:

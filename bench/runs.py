@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.metrics import Result
+from bench.metrics import Result, with_best_link
 
 FOLDER = Path(__file__).parent / "results"
 
@@ -16,7 +16,7 @@ Results = dict[tuple[str, str], Result]
 
 def write(path: Path, hardware: dict[str, Any], results: Iterable[Result]) -> None:
     """Replaces the file in one step, with a result on each line."""
-    rows = ",\n".join(map(json.dumps, results))
+    rows = ",\n".join(map(json.dumps, with_best_link(list(results))))
     draft = path.with_suffix(".tmp")
     draft.write_text(
         f'{{"hardware": {json.dumps(hardware)},\n"engine": "pinned",\n"results": [\n{rows}\n]}}\n'
@@ -47,5 +47,6 @@ def by_case(runs: Sequence[Run]) -> Results:
 
 def link_rates(runs: Sequence[Run]) -> list[float]:
     """Every rate on which a floor rests, in rising order. A merged run has several."""
-    sources = [each for run in runs for each in (run["hardware"], *run["results"])]
-    return sorted({rate for each in sources if (rate := each.get("link_bytes_per_second"))})
+    key = "link_bytes_per_second"
+    rates = {row[key] for run in runs for row in run["results"] if key in row}
+    return sorted(rates or {run["hardware"][key] for run in runs})

@@ -112,6 +112,15 @@ def test_parts_merge_into_a_file_named_after_the_card(docs, gpu, name):
     assert f"{gpu}, driver 1, CUDA 1, a link of 51.0 to 55.0 GB/s" in chart(docs, docs / name)
 
 
+def test_a_probe_that_reads_low_does_not_flatter_the_ratios(docs):
+    floor = {"link_bytes_per_second": 40e9, "resident_ms": 10, "floor_bytes": 4 * 10**9}
+    streamed = {"steps_ms": [100] * 10, "per_step": {"bytes_to_gpu": [9e9] * 4 + [5e9] * 6}}
+    rows = [row("decode", **floor), row("decode", "3x", **floor, **streamed)]
+    assert run("merge", results_file(docs, rows), "--out", docs).returncode == 0
+    first = json.loads((docs / "h200.json").read_text())["results"][0]
+    assert (first["link_bytes_per_second"], first["floor_ratio"]) == (50e9, 1.25)
+
+
 def test_parts_from_different_cards_do_not_merge(docs):
     parts = [results_file(docs, [row("decode")], gpu, gpu=gpu) for gpu in ("H100", "H200")]
     assert "different GPUs" in run("merge", *parts, "--out", docs).stderr
