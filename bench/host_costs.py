@@ -18,6 +18,8 @@ _TITLES = {
     "AllocateAndFree/20971520": "`cudaMalloc` and `cudaFree`, 20 MiB",
     "AllocateAndFreeInStream/4096": "`cudaMallocAsync` and `cudaFreeAsync`, 4 KiB",
     "AllocateAndFreeInStream/20971520": "`cudaMallocAsync` and `cudaFreeAsync`, 20 MiB",
+    "ReportTensor/8192": "PyTorch's two reports of a tensor, 8 KiB",
+    "ReportTensor/20971520": "PyTorch's two reports of a tensor, 20 MiB",
     "LaunchBare": "A driver call that does nothing",
     "LaunchWhenAllFits": "A launch when all fits",
     "LaunchWhenReplaying": "A launch while a plan is replayed",

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "base/counters.h"
@@ -12,6 +13,10 @@
 #include "shim/cuda/launch_gate.h"
 #include "shim/hooks/launches.h"
 #include "tests/simgpu/client.h"
+
+// The benchmarks call what the hooks would, so the runtime must behave as it does under the
+// preload. NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" int __wrap_forefetch_is_preloaded() { return 1; }
 
 namespace forefetch {
 namespace {
@@ -102,6 +107,22 @@ void LaunchWhenAllFits(benchmark::State& state) {
   runtime::Free(weights, NotRedirected);
 }
 
+// PyTorch carves small tensors from blocks of 2 MiB, beside the model's many allocations.
+void ReportTensor(benchmark::State& state) {
+  Kernel();
+  const std::int64_t size = state.range(0);
+  std::vector<CUdeviceptr> blocks(100);
+  for (CUdeviceptr& block : blocks) block = Allocate(kWeight);
+  blocks.push_back(Allocate(RoundUp(size, MiB(2))));
+  for ([[maybe_unused]] const auto iteration : state) {
+    runtime::ReportTensor(blocks.back(), size);
+    runtime::ReportTensor(blocks.back(), -size);
+  }
+  Require(std::cmp_less(size, MiB(2)) || ProcessCounters().tensors > 0,
+          "the reports were not taken up");
+  for (const CUdeviceptr block : blocks) runtime::Free(block, NotRedirected);
+}
+
 // A model half as large again as the card. One launch in eight names a layer's weights.
 void LaunchWhenReplaying(benchmark::State& state) {
   CUfunction kernel = Kernel();
@@ -120,6 +141,7 @@ void LaunchWhenReplaying(benchmark::State& state) {
 
 BENCHMARK(AllocateAndFree)->Arg(KiB(4))->Arg(MiB(20));
 BENCHMARK(AllocateAndFreeInStream)->Arg(KiB(4))->Arg(MiB(20));
+BENCHMARK(ReportTensor)->Arg(KiB(8))->Arg(MiB(20));
 BENCHMARK(LaunchBare);
 BENCHMARK(LaunchWhenAllFits);
 BENCHMARK(LaunchWhenReplaying);  // Last, since it leaves the card full.

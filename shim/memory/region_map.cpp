@@ -11,6 +11,25 @@ void RegionMap::Add(const Entry& entry, std::uint64_t launches) {
   regions_.insert_or_assign(range.address, Known{entry, launches, {}, false});
   lowest_ = std::min<CUdeviceptr>(lowest_, RoundDown(range.address, GiB(4)));
   highest_ = std::max<CUdeviceptr>(highest_, RoundUp(range.end() + 1, GiB(4)));
+  if (range.size <= Granularity::kPage) return;
+  for (std::atomic<std::uint64_t>& page : small_pages_) page.store(0, std::memory_order_relaxed);
+}
+
+std::optional<RegionMap::Entry> RegionMap::FindLarge(CUdeviceptr address) {
+  constexpr Bytes kPage = Granularity::kPage;
+  const Range page{RoundDown(address, kPage), kPage};
+  bool shared = false;
+  const absl::ReaderMutexLock lock(&mutex_);
+  for (auto it = regions_.lower_bound(page.end()); it != regions_.begin();) {
+    const Entry& entry = (--it)->second.entry;
+    if (entry.region.range().Overlap(page) == 0) break;
+    if (entry.region.size() <= kPage) continue;
+    if (entry.region.range().Holds(address)) return entry;
+    shared = true;
+  }
+  const std::uint64_t number = address / kPage;
+  if (!shared) small_pages_[number % small_pages_.size()].store(number, std::memory_order_relaxed);
+  return std::nullopt;
 }
 
 std::optional<RegionMap::Entry> RegionMap::Find(CUdeviceptr address, Bytes margin) const {

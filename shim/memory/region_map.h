@@ -1,6 +1,7 @@
 // Every region that forefetch made or observes, and its extents, by address.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <limits>
 #include <memory>
@@ -45,6 +46,14 @@ class RegionMap {
            address < highest_.load(std::memory_order_relaxed);
   }
 
+  // A region of one page moves whole, whatever it holds, so its tensors are not followed. Most
+  // reports are of those. This rules out, without the lock, the pages where FindLarge found none.
+  bool MayHoldLarge(CUdeviceptr address) const {
+    const std::uint64_t page = address / Granularity::kPage;
+    return small_pages_[page % small_pages_.size()].load(std::memory_order_relaxed) != page;
+  }
+  std::optional<Entry> FindLarge(CUdeviceptr address) ABSL_LOCKS_EXCLUDED(mutex_);
+
   // `launches` counts the process's launches, here and in `AddTensor`.
   void Add(const Entry& entry, std::uint64_t launches) ABSL_LOCKS_EXCLUDED(mutex_);
   // The region that holds `address`, or else one within `margin` of it.
@@ -80,6 +89,8 @@ class RegionMap {
   // Whole 4 GiB windows, and never narrowed.
   std::atomic<CUdeviceptr> lowest_ = std::numeric_limits<CUdeviceptr>::max();
   std::atomic<CUdeviceptr> highest_ = 0;
+  // Pages that no large region overlaps. Written under the lock, and emptied for each new one.
+  std::array<std::atomic<std::uint64_t>, 64> small_pages_{};
 
   mutable absl::Mutex mutex_;
   absl::btree_map<CUdeviceptr, Known> regions_ ABSL_GUARDED_BY(mutex_);

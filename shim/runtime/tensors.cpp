@@ -55,12 +55,13 @@ void Device::Touch(const Region& region, Range range) {
 
 void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
   Process* process = Process::Get();
+  if (process == nullptr || !process->regions().MayHoldLarge(address)) return;
   // Without the hooks, nothing shows which tensors a graph holds.
-  if (process == nullptr || !process->hooked() || size == 0) return;
+  if (!process->hooked() || size == 0) return;
   process->NoteTensorReport();
   const auto report = [&] {
-    const std::optional<RegionMap::Entry> entry = process->regions().Find(address);
-    if (!entry || !entry->owner || !entry->owner->granularity().Plans(entry->region.size())) return;
+    const std::optional<RegionMap::Entry> entry = process->regions().FindLarge(address);
+    if (!entry || !entry->owner) return;
     if (size > 0) {
       entry->owner->AddTensor(entry->region, {address, static_cast<Bytes>(size)});
     } else {

@@ -70,6 +70,24 @@ TEST_F(RegionMapTest, AReportDoesNotReachTheNextRegionAtItsAddress) {
   EXPECT_EQ(map_.AddTensor(region_, At(0, 512), 0), Report::kIgnored);
 }
 
+TEST_F(RegionMapTest, APageOfSmallRegionsIsRuledOutUntilALargeOneIsMade) {
+  const Region small{8, {kSegment}, GiB(65)};
+  map_.Add({.region = small}, 0);
+  EXPECT_FALSE(map_.FindLarge(small.address));
+  EXPECT_FALSE(map_.MayHoldLarge(small.address + 512));
+  map_.Remove(small.address);
+  map_.Add({.region = {9, {MiB(4)}, small.address}}, 0);
+  EXPECT_TRUE(map_.MayHoldLarge(small.address + 512));
+  EXPECT_TRUE(map_.FindLarge(small.address + 512));
+}
+
+TEST_F(RegionMapTest, APageThatALargeRegionSharesIsNeverRuledOut) {
+  map_.Add({.region = {8, {512}, region_.range().end()}}, 0);
+  EXPECT_FALSE(map_.FindLarge(region_.range().end()));
+  EXPECT_TRUE(map_.MayHoldLarge(region_.range().end() - 1));
+  EXPECT_TRUE(map_.FindLarge(region_.range().end() - 1));
+}
+
 // The model notes each byte's life, and the live tensors.
 TEST(ExtentsTest, AgreeWithAModelOfEachByte) {
   constexpr Bytes kSize = 64;
