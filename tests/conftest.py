@@ -79,7 +79,9 @@ class Simulator:
             "SIMGPU_MEMORY": memory,
             "SIMGPU_STATS": str(self._stats),
             "ASAN_OPTIONS": "verify_asan_link_order=0",
-            "TSAN_OPTIONS": f"halt_on_error=1 suppressions='{ROOT}/tests/tsan.supp'",
+            # By default each program would sleep for a second at exit, to let its threads race.
+            "TSAN_OPTIONS": "halt_on_error=1 atexit_sleep_ms=100 "
+            f"suppressions='{ROOT}/tests/tsan.supp'",
             **{name: str(value) for name, value in (env or {}).items()},
         }
 
