@@ -189,7 +189,7 @@ void PinnedEngine::Sweep(bool urgent) {
   bool freed = false;
   table_.ForEach([&](const Segment& segment) {
     table_.mutex.AssertHeld();
-    if (!segment.dead() || (segment.state != State::kFar && segment.state != State::kAway)) return;
+    if (!segment.dead() || !segment.on_host()) return;
     if (!table_.MayDiscard(segment) || !(urgent || segment.vitals.Cold(table_.now()))) {
       table_.horizon().Watch();
       return;

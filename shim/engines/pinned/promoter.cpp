@@ -83,10 +83,7 @@ Bytes Promoter::Consider(const Work& work, Span extent) {
   Bytes obtainable = verdict.takes_free_room ? tiers_.card.room() : 0;
   if (verdict.displaces_before > -kNever) {
     table_.ForEach([&](const Segment& other) {
-      if (other.state == State::kResident && !other.in_use() && !other.vitals.kept_elsewhere() &&
-          eligible(other)) {
-        obtainable += other.size();
-      }
+      if (other.displaceable() && eligible(other)) obtainable += other.size();
     });
   }
   // Only a bulky extent is worth bringing in part.

@@ -6,10 +6,6 @@
 namespace forefetch::pinned {
 namespace {
 
-bool IsUnmapped(const Segment& segment) {
-  return segment.state == State::kAway || segment.state == State::kEmpty;
-}
-
 bool IsMisplaced(const Segment& segment) {
   return segment.streamable() && segment.state != State::kEmpty &&
          segment.belongs_off_card() != (segment.state == State::kFar);
@@ -100,8 +96,7 @@ bool Streamer::Arrange() {
 void Streamer::Rearrange(const Placer::Drain& drain, const Segment& segment) {
   table_.mutex.AssertHeld();
   if (!segment.streamable() || segment.pins > 0) return;
-  const bool on_host = segment.state == State::kFar || segment.state == State::kAway;
-  if (on_host && table_.MayDiscard(segment)) {
+  if (segment.on_host() && table_.MayDiscard(segment)) {
     mapper_.Discard(Claim(table_, segment));
   } else if (segment.belongs_off_card()) {
     if (segment.state == State::kAway) {
@@ -137,16 +132,16 @@ bool Streamer::AwaitFetch(const Segment& segment, const Work& work) {
   if (miss) missed_ += segment.size();
 
   bool hopeful = true;
-  while (hopeful && IsUnmapped(segment) && fetching()) {
+  while (hopeful && segment.needs_fetch() && fetching()) {
     Settle(launches_seen_);
-    if (!IsUnmapped(segment) || !fetching()) break;
+    if (!segment.needs_fetch() || !fetching()) break;
     table_.DemandFetch(segment, work.tick, miss);
     const std::uint64_t moves_done = table_.moves_done();
     hopeful = EvictForFetch(segment) && (!table_.moved.WaitWithTimeout(&table_.mutex, kPatience) ||
                                          table_.moves_done() != moves_done);
   }
   if (miss) ReportMiss(work, segment.place, segment.size(), since_ns);
-  return !IsUnmapped(segment);
+  return !segment.needs_fetch();
 }
 
 // Sees to it that the evictions under way leave room for the segment. False if none can.

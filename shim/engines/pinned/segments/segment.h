@@ -43,7 +43,12 @@ struct Contents {
 struct Segment {
   Bytes size() const { return range.size; }
   bool mapped() const { return state == State::kResident || state == State::kFar; }
+  bool needs_fetch() const { return state == State::kAway || state == State::kEmpty; }
+  bool on_host() const { return state == State::kFar || state == State::kAway; }
   bool in_use() const { return pins > 0 || waiters > 0; }
+  bool displaceable() const {
+    return state == State::kResident && !in_use() && !vitals.kept_elsewhere();
+  }
   // Otherwise it is never unmapped while launches run. Drains may still move it.
   bool streamable() const { return !bulky && !grounded && !vitals.kept(); }
   bool dead() const { return vitals.dead() && !in_use(); }

@@ -33,7 +33,7 @@ void SegmentTable::Follow(const Segment& segment, Move::Kind kind, Tick due) {
   // Another thread's launch awaits it, and the fetcher would await this eviction.
   if (segment.waiters > 0) return;
   CancelFetch(segment);
-  if (segment.state != State::kAway && segment.state != State::kEmpty) RequestEviction(segment);
+  if (!segment.needs_fetch()) RequestEviction(segment);
 }
 
 bool SegmentTable::PastGrace(const Segment& segment) const {
@@ -45,10 +45,7 @@ const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> elig
   const Segment* victim = nullptr;
   std::tuple<bool, double, tracer::AllocationId> best;
   for (const auto& [end, segment] : segments_) {
-    if (segment->state != State::kResident || segment->in_use() ||
-        segment->vitals.kept_elsewhere() || !eligible(*segment)) {
-      continue;
-    }
+    if (!segment->displaceable() || !eligible(*segment)) continue;
     // Dead memory goes first, unless the plan expects the allocator to hand it out again.
     const std::tuple rank(segment->dead() && !segment->placement,
                           static_cast<double>(segment->outlook.Distance(now_) + 1) *
@@ -138,7 +135,7 @@ const Segment* SegmentTable::NextFetch() {
     const Segment& segment = *At(fetches_.begin()->second);
     // A later segment must not take the room of one that has first to finish leaving.
     if (segment.evicting || segment.state == State::kMoving) return nullptr;
-    if (segment.state == State::kAway || segment.state == State::kEmpty) return &segment;
+    if (segment.needs_fetch()) return &segment;
     CancelFetch(segment);
   }
   return nullptr;
