@@ -50,12 +50,17 @@ def _parse_arguments() -> argparse.Namespace:
     add_build_option(parser)
     add("--name", required=True, help="results go to NAME.json")
     add("--out", type=Path, default=runs.FOLDER, help="folder for results")
-    add("--only", default=list(cases.WORKLOADS), **_subset("workloads", cases.WORKLOADS))
+    choices = ["headline", *cases.WORKLOADS]
+    add("--only", default=list(cases.WORKLOADS), **_subset("workloads", choices))
     add("--peers", **_subset("peers", cases.PEERS))
     add("--extras", **_subset("further cases", cases.EXTRAS))
     add("--paired", default=[], **_subset("overheads to measure in turns", paired.CASES))
-    add("--starts", type=int, help="process starts of prefill and decode (5)")
-    add("--sweep", type=_list_of(cases.parse_ratio), help="none, or their other ratios (1.1,2,3)")
+    add("--starts", type=int, help="process starts of each headline workload (5)")
+    add(
+        "--sweep",
+        type=_list_of(cases.parse_ratio),
+        help="ratios for prefill, decode (1.1,2,3)",
+    )
     add("--quick", action="store_true", help="no peers, extras, starts or sweep unless named")
     add("--steps", type=int, help="the most steps that a case takes")
     add("--counters", action="store_true", help="print forefetch's counters, by step and in all")
@@ -83,6 +88,10 @@ def _parse_arguments() -> argparse.Namespace:
     for name, default in (quick if arguments.quick else full).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
+    if "headline" in arguments.only:
+        arguments.only = [*cases.HEADLINES, *(n for n in arguments.only if n != "headline")]
+    if arguments.starts < 1:
+        parser.error(f"a case cannot have {arguments.starts} starts")
     if not (arguments.only or arguments.variant or arguments.paired):
         parser.error("--only none leaves nothing to run without --variant or --paired")
     if arguments.steps is not None and arguments.steps < 1:

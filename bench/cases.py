@@ -9,6 +9,7 @@ from pathlib import Path
 from bench.build import another_build
 
 OVERSUBSCRIPTION = 1.5
+TIGHT = 1.1  # The ratio at which `decode` is a headline too.
 RESIDENT = "resident"
 FOREFETCH = "forefetch"
 FAR_ONLY = "far-only"
@@ -33,18 +34,25 @@ class Workload:
     saved_model: str | None = None  # The model that it loads from files.
     # PyTorch's cache grows far past what it needs, so its footprint counts only live tensors.
     hoards: bool = False
+    # Steps of the resident run's rehearsal: enough to have run every kind of kernel.
+    rehearsed_steps: int = 4
+    steady_step: int | None = None  # Where only one step repeats an earlier one.
 
 
 _LLAMA_PEERS = ("accelerate", "accelerate-pinned", FAR_ONLY)
+# These are handed the model in host memory, as a user would hand it, so their loading counts.
+PLACING_PEERS = ("offload-leaf", "offload-block", "offload-model")
 WORKLOADS = {
     "prefill": Workload(10, 1.10, _LLAMA_PEERS),
     "decode": Workload(14, 1.25, _LLAMA_PEERS),
     "denoise": Workload(10, 1.10, ("group-offload", "group-offload-partial", FAR_ONLY)),
-    "train": Workload(10, 1.5),
+    "train": Workload(14, 1.5),
+    "image": Workload(3, None, PLACING_PEERS, timeout=60, hoards=True, steady_step=1),
+    "chat": Workload(32, None, hoards=True, rehearsed_steps=32),
     "fits": Workload(200, 1.02, budgeted=False),
     "prefill-16k": Workload(7, 1.15),
     "moe": Workload(24, None, (FAR_ONLY,)),
-    "pipeline": Workload(7, None),
+    "pipeline": Workload(7, 1.25),
     "beyond-card": Workload(7, 1.15, budgeted=False, timeout=90),
     "pretrained": Workload(10, 1.10, timeout=60, saved_model="llama"),
     "pretrained-decode": Workload(14, None, timeout=60, saved_model="llama"),
@@ -59,6 +67,7 @@ TWINS = {
     "pretrained-denoise": ("denoise", None),
 }
 PEERS = list(dict.fromkeys(peer for workload in WORKLOADS.values() for peer in workload.peers))
+HEADLINES = ("prefill", "decode", "denoise", "pipeline", "image", "chat", "moe", "train")
 EXTRAS = ("record", "warm", "allocator", "stopped", "noise")
 _SWEPT = ("prefill", "decode")
 _RECORDED = ("prefill", "decode", "denoise")
@@ -83,6 +92,13 @@ def main_case(name: str) -> Case:
     workload = WORKLOADS[name]
     ratio = OVERSUBSCRIPTION if workload.budgeted else None
     return Case(name, FOREFETCH, Mode.PRELOAD, workload.steps, ratio)
+
+
+def start_variant(variant: str, start: int) -> str:
+    """What a case is called in each process start, counted from 0."""
+    if start == 0:
+        return variant
+    return f"start-{start + 1}" if variant == FOREFETCH else f"{variant}-start-{start + 1}"
 
 
 def parse_ratio(text: str) -> float:
@@ -121,7 +137,7 @@ def _peer_case(name: str, peer: str) -> Case:
     """A peer is steady from its second step, and the slow ones would take most of the suite."""
     slow = peer == "accelerate" or (peer == FAR_ONLY and name in ("prefill", "denoise"))
     case = replace(main_case(name), variant=peer)
-    case = replace(case, steps=2 if slow else max(5, case.steps // 2))
+    case = replace(case, steps=2 if slow else min(case.steps, max(5, case.steps // 2)))
     if peer == FAR_ONLY:
         return replace(case, environment={"FOREFETCH_FAR_ONLY": "1"})
     return replace(case, mode=Mode.PEER)
@@ -162,9 +178,20 @@ def plan(
         cases += _extra_cases(name, extras)
     for name in names:
         cases += [_peer_case(name, peer) for peer in WORKLOADS[name].peers if peer in peers]
-    swept = [replace(main_case(name), needs=FOREFETCH) for name in names if name in _SWEPT]
+    again = {name: replace(main_case(name), needs=FOREFETCH) for name in names}
+    swept = [
+        replace(again[name], variant=f"{ratio:g}x", oversubscription=ratio)
+        for ratio in sweep
+        for name in names
+        if name in _SWEPT
+    ]
+    tight = [case for case in swept if (case.workload, case.oversubscription) == ("decode", TIGHT)]
+    headlines = [again[name] for name in names if name in HEADLINES] + tight
+    cases += tight
     for start in range(1, starts):
-        cases += [replace(case, variant=f"start-{start + 1}", start=start) for case in swept]
-    for ratio in sweep:
-        cases += [replace(case, variant=f"{ratio:g}x", oversubscription=ratio) for case in swept]
+        cases += [
+            replace(case, variant=start_variant(case.variant, start), start=start)
+            for case in headlines
+        ]
+    cases += [case for case in swept if case not in tight]
     return [replace(case, steps=min(case.steps, most_steps or case.steps)) for case in cases]

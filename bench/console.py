@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from bench.cases import RESIDENT, Case
-from bench.metrics import Result
+from bench.floors import Result
 from bench.runner import Outcome
 
 _SHOWN_STEPS = 14
+_SHOWN_FLOORS = 10
 _SHOWN_LOG = 400
 _NAME_WIDTH = 30
 _SHOWN_COUNTERS = {
@@ -26,11 +27,15 @@ _COLUMNS = (
     ("ms", "step_ms", 1, 1),
     ("floor", "floor_ms", 1, 1),
     ("ratio", "floor_ratio", 1, 3),
+    ("job", "job_ratio", 1, 3),
+    ("worst", "worst_step_ratio", 1, 2),
     ("steady", "steps_until_steady", 1, 0),
     ("budget", "gpu_budget", 1e9, 2),
     ("card", "peak_card_bytes", 1e9, 2),
     ("host", "peak_host_bytes", 1e9, 1),
     ("load", "load_s", 1, 1),
+    ("bound", "load_bound_s", 1, 1),
+    ("total", "total_s", 1, 1),
     ("wall", "wall_s", 1, 1),
 )
 
@@ -44,7 +49,11 @@ def _series(values: list[float], divisor: float = 1) -> str:
 
 def print_header(hardware: dict[str, Any], seconds: float) -> None:
     link = hardware["link_bytes_per_second"] / 1e9
-    print(f"{hardware['gpu']}, link {link:.1f} GB/s, ready in {seconds:.0f} s. Sizes are GB.")
+    pinning = hardware["pin_bytes_per_second"] / 1e9
+    print(
+        f"{hardware['gpu']}, link {link:.1f} GB/s, pinning {pinning:.1f} GB/s,",
+        f"ready in {seconds:.0f} s. Sizes are GB.",
+    )
     print(f"{'':{_NAME_WIDTH}}", *(f"{title:>6}" for title, *_ in _COLUMNS), "output", flush=True)
 
 
@@ -59,8 +68,28 @@ def print_saved(folder: Path, seconds: float, outcome: Outcome) -> None:
         print(f"Saved {folder} in {seconds:.0f} s.", flush=True)
 
 
+def _print_steps(result: Result) -> None:
+    """The first steps, each first token and the worst step. One that follows a gap is numbered."""
+    times, floors = result["steps_ms"], result["step_floors_ms"]
+    opening = range(min(_SHOWN_FLOORS, len(times)))
+    shown = sorted({*opening, *result.get("first_tokens", []), result["worst_step"]})
+    cells = (
+        f"{'' if step in opening else f'#{step + 1}:'}{times[step]:.0f}/{floors[step]:.0f}"
+        for step in shown
+    )
+    print("  ms/floor", *cells)
+    verdicts = [
+        f"{title} {each['measured']:.2f} {'<=' if each['measured'] <= each['limit'] else 'OVER'}"
+        f" {each['limit']:g}"
+        for title, each in result["targets"].items()
+    ]
+    if verdicts:
+        print("  " + "; ".join(verdicts))
+
+
 def _print_counters(result: Result) -> None:
     series = result["per_step"] | result["after_step"]
+    print("  ms", _series(result["steps_ms"]))
     for name, (title, divisor) in _SHOWN_COUNTERS.items():
         if any(series[name]):
             print(f"  {title}", _series(series[name], divisor))
@@ -81,7 +110,9 @@ def print_result(result: Result, log: str, *, counters: bool) -> None:
     if result.get("finite") is False:
         verdict = "NOT FINITE"
     print(f"{result['workload'] + '/' + result['variant']:{_NAME_WIDTH}}", *cells, verdict)
-    if "steps_ms" in result and result["variant"] != RESIDENT:
+    if result["job_ratio"] and result["variant"] != RESIDENT:
+        _print_steps(result)
+    elif "steps_ms" in result and result["error"]:
         print("  ms", _series(result["steps_ms"]))
     if "host_bound_bytes" in result:
         print(

@@ -12,7 +12,8 @@ from typing import Any, TextIO
 import torch
 
 from bench import cupti, link
-from bench.peers import PEERS
+from bench.cases import PLACING_PEERS
+from bench.peers import PEERS, PLACERS
 from bench.turns import Turns
 from bench.workloads import SAVERS, WORKLOADS
 from bench.workloads.job import Job
@@ -41,7 +42,7 @@ class _Observer:
         return json.loads(self._buffer.value or "null")
 
     def on_loaded(self, model: torch.nn.Module) -> None:
-        if peer := self._request.get("peer"):
+        if (peer := self._request.get("peer")) and peer not in PLACING_PEERS:
             PEERS[peer](model, self._request["overflow"])
             torch.cuda.empty_cache()
         if self._library and (path := self._request["record_briefly"]):
@@ -70,6 +71,8 @@ class _Observer:
             peak_reserved_bytes=torch.cuda.max_memory_reserved() if native else 0,
             peak_live_bytes=torch.cuda.max_memory_allocated() if native else 0,
             traffic=dataclasses.asdict(job.traffic),
+            step_traffic=[dataclasses.asdict(each) for each in job.step_traffic],
+            first_tokens=job.first_tokens,
             turns_ms=self._turns.steps_ms if self._turns else None,
             stats=self._stats(),
         )
@@ -110,6 +113,8 @@ def measure(request: dict[str, Any], events: TextIO) -> None:
         reuse_layers=request.get("reuse_layers", False),
         folder=Path(request.get("folder", "")),
     )
+    if request.get("peer") in PLACING_PEERS:
+        job.place = PLACERS[request["peer"]]
     if request["workload"] == "save":
         SAVERS[request["model"]](job)
         return

@@ -2,12 +2,10 @@
 
 import statistics
 from itertools import pairwise
-from typing import Any
 
-from bench.cases import RESIDENT, WORKLOADS, Case, Mode
+from bench.cases import PEERS, RESIDENT, WORKLOADS, Case, Mode
+from bench.floors import Result, at_rate, bytes_to_cross, load_bound
 from bench.runner import Outcome
-
-Result = dict[str, Any]
 
 _LEARNING_STEPS = 4
 _STEPS_FOR_A_RATE = 5
@@ -39,11 +37,10 @@ def steady(values: list[float]) -> list[float]:
     return values[min(_LEARNING_STEPS, (len(values) + 1) // 2, len(values) - 1) :]
 
 
-def bytes_to_cross(footprint: int, budget: int, traffic: dict[str, Any]) -> float:
-    """Bytes a step must fetch when unread data is left off the card first, then sparse data."""
-    overflow = max(0, footprint - traffic["unread_bytes"] - traffic["varying_bytes"] - budget)
-    sparse = min(overflow, traffic["sparse_bytes"])
-    return float(traffic["passes"] * (overflow - sparse + sparse * traffic["sparse_fraction"]))
+def _steady_steps(workload: str, values: list[float], first_tokens: list[int]) -> list[float]:
+    if (only := WORKLOADS[workload].steady_step) is not None:
+        return values[: only + 1][-1:]
+    return steady([each for step, each in enumerate(values) if step not in first_tokens] or values)
 
 
 def _timing(case: Case, outcome: Outcome) -> Result:
@@ -51,7 +48,8 @@ def _timing(case: Case, outcome: Outcome) -> Result:
         return {}
     boundaries = outcome.all("loaded") + outcome.all("step")
     times = [round((end["time"] - begin["time"]) * 1e3, 2) for begin, end in pairwise(boundaries)]
-    late = steady(times)
+    first_tokens = [step for done in outcome.all("done") for step in done.get("first_tokens", [])]
+    late = _steady_steps(case.workload, times, first_tokens)
     # A step of `fits` is all host work, which a busy machine slows by far more than its target.
     quiet = case.workload == "fits" and len(late) > 1
     step_ms = round(
@@ -70,6 +68,8 @@ def _timing(case: Case, outcome: Outcome) -> Result:
             index for index, ms in enumerate(times) if ms <= step_ms * _STEADY_TOLERANCE
         ),
     }
+    if first_tokens:
+        result["first_tokens"] = first_tokens
     stats = [boundary["stats"] or {} for boundary in boundaries]
     if stats[-1]:
         result["summary"] = stats[-1]
@@ -87,7 +87,7 @@ def _memory(case: Case, outcome: Outcome) -> Result:
     idle = outcome.samples[0]
     least_available = min(sample.host_available_bytes for sample in outcome.samples)
     result: Result = {"process_host_bytes": idle.host_available_bytes - least_available}
-    # A peer is handed the whole model on the card, which it would not need in real use.
+    # Most peers are handed the whole model on the card, which they would not need in real use.
     since = outcome.all("loaded")[0]["time"] if case.mode is Mode.PEER else 0
     used = [each.card_bytes for each in outcome.samples if each.card_bytes and each.time > since]
     if used:
@@ -95,32 +95,59 @@ def _memory(case: Case, outcome: Outcome) -> Result:
     return result
 
 
-def _floor(result: Result, resident: Result, link_rate: float) -> Result:
+def _planned_bytes(result: Result) -> float:
+    """The planner's count for furthest-next-use eviction, scaled to a step. 0 without a plan."""
     summary = result.get("summary", {})
-    budget = result["gpu_budget"] or summary.get("gpu_budget") or resident["footprint"]
-    crossing = bytes_to_cross(resident["footprint"], budget, resident["traffic"])
+    if not summary.get("cycle_launches"):
+        return 0
+    launches = statistics.median(steady(result["per_step"]["launches"]))
+    return float(summary.get("furthest_next_use_bytes", 0) * launches / summary["cycle_launches"])
+
+
+def _floor(result: Result, resident: Result, link_rate: float) -> Result:
+    name, steps = result["workload"], len(result["steps_ms"])
+    footprint = resident["footprint"]
+    budget = result["gpu_budget"] or result.get("summary", {}).get("gpu_budget") or footprint
+    traffic = resident.get("step_traffic") or [resident["traffic"]] * steps
+    crossing = [bytes_to_cross(footprint, budget, each) for each in traffic[:steps]]
     source = "working set"
-    if result["workload"] == "train" and summary.get("cycle_launches"):
-        launches = statistics.median(steady(result["per_step"]["launches"]))
-        crossing = summary["furthest_next_use_bytes"] * launches / summary["cycle_launches"]
-        source = "furthest next use"
+    if name == "train" and (planned := _planned_bytes(result)):
+        crossing, source = [planned] * steps, "furthest next use"
+    usual = statistics.median(_steady_steps(name, crossing, result.get("first_tokens", [])))
+    if name == "train":
+        crossing[0] = 0  # The first step makes the optimizer's state, so it need fetch none.
     basis = {
         "gpu_budget": budget,
-        "footprint": resident["footprint"],
+        "footprint": footprint,
         "resident_ms": resident["step_ms"],
-        "floor_bytes": round(crossing),
+        "floor_bytes": round(usual),
         "floor_bytes_from": source,
+        "resident_steps_ms": resident["best_steps_ms"][:steps],
+        "step_floor_bytes": list(map(round, crossing)),
     }
-    return _at_rate(result | basis, link_rate)
+    return at_rate(result | basis, link_rate)
 
 
-def _at_rate(result: Result, link_rate: float) -> Result:
-    floor_ms = max(result["resident_ms"], result["floor_bytes"] / link_rate * 1e3)
-    return result | {
-        "link_bytes_per_second": link_rate,
-        "floor_ms": round(floor_ms, 2),
-        "floor_ratio": round(result["step_ms"] / floor_ms, 3),
+def _best_of(result: Result, rehearsal: Result) -> Result:
+    """The lesser of two resident runs' times. A cold file cache slows only the earlier run."""
+    times, earlier = result["steps_ms"], rehearsal.get("steps_ms", [])
+    return {
+        "rehearsal_steps_ms": earlier,
+        "best_steps_ms": [*map(min, times, earlier), *times[len(earlier) :]],
+        "best_load_s": min(run["load_s"] for run in (result, rehearsal) if run),
     }
+
+
+def _loading(case: Case, result: Result, resident: Result, pin_rate: float | None) -> Result:
+    loading = {
+        "resident_load_s": resident["best_load_s"],
+        "total_s": round(result["load_s"] + result["job_ms"] / 1e3, 2),
+    }
+    if pin_rate and case.mode is Mode.PRELOAD:
+        overflow = result["footprint"] - result["gpu_budget"]
+        loading["pin_bytes_per_second"] = pin_rate
+        loading["load_bound_s"] = load_bound(resident["best_load_s"], overflow, pin_rate)
+    return loading
 
 
 def _streamed_rate(result: Result) -> float:
@@ -135,7 +162,7 @@ def with_best_link(results: list[Result]) -> list[Result]:
     """No floor rests on a slower link than some case has shown: a probe can only read low."""
     rate = max(map(_streamed_rate, results), default=0)
     return [
-        _at_rate(row, rate) if "floor_bytes" in row and row["link_bytes_per_second"] < rate else row
+        at_rate(row, rate) if "floor_bytes" in row and row["link_bytes_per_second"] < rate else row
         for row in results
     ]
 
@@ -148,7 +175,7 @@ def _against_resident(result: Result, resident: Result, link_rate: float) -> Non
         result["process_host_bytes"] - resident["process_host_bytes"],
         result.get("summary", {}).get("peak_host_bytes", 0),
     )
-    if WORKLOADS[result["workload"]].hoards and result["variant"] != RESIDENT:
+    if WORKLOADS[result["workload"]].hoards and result["variant"] not in (RESIDENT, *PEERS):
         overflow = max(0, resident["peak_live_bytes"] - result["gpu_budget"])
         result["live_overflow_bytes"] = overflow
         result["host_bound_bytes"] = round(_HOST_PER_OVERFLOW * overflow) + _HOST_ALLOWANCE
@@ -157,15 +184,23 @@ def _against_resident(result: Result, resident: Result, link_rate: float) -> Non
 
 
 def summarize(
-    case: Case, outcome: Outcome, *, budget: int | None, resident: Result | None, link_rate: float
+    case: Case,
+    outcome: Outcome,
+    *,
+    budget: int | None,
+    resident: Result | None,
+    link_rate: float,
+    pin_rate: float | None = None,
+    rehearsal: Outcome | None = None,
 ) -> Result:
-    """A case that failed keeps the steps it finished, and has no `floor_ratio`."""
+    """A case that failed keeps the steps it finished, and has no ratios."""
     result: Result = {
         "workload": case.workload,
         "variant": case.variant,
         "oversubscription": case.oversubscription,
         "gpu_budget": budget,
         "floor_ratio": None,
+        "job_ratio": None,
         "error": outcome.error,
         **_timing(case, outcome),
     }
@@ -178,9 +213,12 @@ def summarize(
     result |= {"peak_reserved_bytes": reserved, "peak_live_bytes": live}
     if case.variant == RESIDENT:
         needed = live if WORKLOADS[case.workload].hoards else reserved
+        result |= _best_of(result, _timing(case, rehearsal or Outcome()))
         result["traffic"] = done["traffic"]
+        if done.get("step_traffic"):
+            result["step_traffic"] = done["step_traffic"]
         result["footprint"] = needed + done["traffic"]["shared_bytes"]
         if "process_card_bytes" in result:
             result["context_bytes"] = result["process_card_bytes"] - reserved
     _against_resident(result, resident or result, link_rate)
-    return result
+    return result | _loading(case, result, resident or result, pin_rate)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.cases import Case, Mode
-from bench.metrics import Result
+from bench.floors import Result
 from bench.runner import Outcome
 
 STARTS = 5
@@ -68,6 +68,7 @@ def summarize(case: Case, pairs: Sequence[Pair]) -> Result:
         "workload": case.workload,
         "variant": case.variant,
         "floor_ratio": None,
+        "job_ratio": None,
         "error": error,
     }
     if error:
@@ -76,12 +77,14 @@ def summarize(case: Case, pairs: Sequence[Pair]) -> Result:
     plain_ms, tested_ms = ([end[side]["turns_ms"] for end in ends] for side in (0, 1))
     ratios = list(map(median_ratio, plain_ms, tested_ms))
     low, ratio, high = interval(ratios)
+    # A median cannot see a cost that falls on only a few steps.
+    total = round(sum(map(sum, tested_ms)) / sum(map(sum, plain_ms)), 4)
     return result | {
         "floor_ratio": round(ratio, 4),
         "interval": [round(low, 4), round(high, 4)],
         "start_ratios": [round(each, 4) for each in ratios],
-        # A median cannot see a cost that falls on only a few steps.
-        "total_ratio": round(sum(map(sum, tested_ms)) / sum(map(sum, plain_ms)), 4),
+        "total_ratio": total,
+        "job_ratio": total,
         "identical": all(own["finite"] and own["hashes"] == plain["hashes"] for plain, own in ends),
         "plain_turns_ms": plain_ms,
         "tested_turns_ms": tested_ms,

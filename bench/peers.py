@@ -1,6 +1,8 @@
 """Other ways to run a model in less GPU memory.
 
-Each takes a model that is on the GPU and the bytes by which its footprint exceeds the budget.
+Each of PEERS takes a model that is on the GPU and the bytes by which its footprint exceeds the
+budget. Each of PLACERS takes an image pipeline in pageable host memory, and stands in for moving it
+to the device.
 """
 
 import math
@@ -8,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from accelerate import dispatch_model
+from accelerate import cpu_offload_with_hook, dispatch_model
 from diffusers.hooks import apply_group_offloading
 
 from bench.workloads.job import weight_bytes
@@ -70,6 +72,33 @@ def partial_group_offload(model: torch.nn.Module, overflow: int) -> None:
     model._modules = children
 
 
+def offload_groups(pipeline: torch.nn.Module, device: str, *, level: str) -> None:
+    """What a pipeline's `enable_group_offload` does with a stream, the small VAE excluded."""
+    streams = device == "cuda"
+    for model in (pipeline.text_encoder, pipeline.transformer):
+        apply_group_offloading(
+            model,
+            torch.device(device),
+            offload_type=level,
+            num_blocks_per_group=1 if level == "block_level" else None,
+            use_stream=streams,
+            record_stream=streams,
+        )
+    pipeline.vae.to(device)
+
+
+def offload_models(pipeline: torch.nn.Module, device: str) -> None:
+    """What a pipeline's `enable_model_cpu_offload` does: each model displaces the one before."""
+    hook = None
+    for model in (pipeline.text_encoder, pipeline.transformer, pipeline.vae):
+        _, hook = cpu_offload_with_hook(model, torch.device(device, 0), prev_module_hook=hook)
+
+
+PLACERS: dict[str, Callable[[torch.nn.Module, str], None]] = {
+    "offload-leaf": partial(offload_groups, level="leaf_level"),
+    "offload-block": partial(offload_groups, level="block_level"),
+    "offload-model": offload_models,
+}
 PEERS: dict[str, Callable[[torch.nn.Module, int], None]] = {
     "accelerate": partial(accelerate, pinned=False),
     "accelerate-pinned": partial(accelerate, pinned=True),

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.metrics import Result, with_best_link
+from bench.floors import Result
+from bench.metrics import with_best_link
 
 FOLDER = Path(__file__).parent / "results"
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from bench import console, paired, runs, turns
 from bench.cases import RESIDENT, WORKLOADS, Case, Mode
-from bench.metrics import Result, summarize
+from bench.floors import Result
+from bench.metrics import summarize
 from bench.runner import Meter, Outcome, Worker, WorkerError
 
 _HOST_BUDGET = "48GiB"
@@ -166,6 +167,12 @@ class Suite:
             }
         return request
 
+    def _rehearse(self, case: Case) -> Outcome:
+        """Reads the workload's libraries into the file cache, so that no floor includes that."""
+        steps = min(case.steps, WORKLOADS[case.workload].rehearsed_steps)
+        request = self._request(replace(case, steps=steps))
+        return self._ask(_worker_for(case), f"{case.workload}.rehearsal", request)
+
     def _run_case(self, case: Case) -> None:
         began = time.monotonic()
         resident = self._results.get((case.workload, RESIDENT))
@@ -175,9 +182,21 @@ class Suite:
             budget = granules * _BUDGET_GRANULE
             overflow = resident["footprint"] - budget
         request = self._request(case, budget) | {"overflow": overflow}
-        outcome = self._ask(_worker_for(case), f"{case.workload}.{case.variant}", request)
+        rehearsal = self._rehearse(case) if case.variant == RESIDENT else None
+        if rehearsal and not rehearsal.all("done"):
+            outcome = rehearsal
+        else:
+            outcome = self._ask(_worker_for(case), f"{case.workload}.{case.variant}", request)
         link_rate = self._hardware["link_bytes_per_second"]
-        result = summarize(case, outcome, budget=budget, resident=resident, link_rate=link_rate)
+        result = summarize(
+            case,
+            outcome,
+            budget=budget,
+            resident=resident,
+            link_rate=link_rate,
+            pin_rate=self._hardware["pin_bytes_per_second"],
+            rehearsal=rehearsal,
+        )
         if case.variant == "record" and (profile := self._profile(case)).exists():
             result |= self._simulate(profile, budget, link_rate)
             self._keep_profiles()

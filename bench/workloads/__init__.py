@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.workloads import diffusion, language
+from bench.workloads import diffusion, image, language
 from bench.workloads.job import Job
 
 WORKLOADS: dict[str, Callable[[Job], None]] = {
@@ -13,6 +13,8 @@ WORKLOADS: dict[str, Callable[[Job], None]] = {
     "train": language.train,
     "beyond-card": language.beyond_card,
     "moe": language.mixture_of_experts,
+    "chat": language.chat,
+    "image": image.generate,
     "denoise": diffusion.denoise,
     "pipeline": diffusion.pipeline,
     "pretrained": language.pretrained_prefill,

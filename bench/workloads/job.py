@@ -23,6 +23,7 @@ class Traffic:
     shared_bytes: int = 0  # Weights that this run saved by reusing layers.
     passes: int = 1  # How often a step reads the model.
     varying_bytes: int = 0  # Needed by the largest step, but not by every one.
+    held_bytes: int = 0  # The step's weights and cache, where they stand in for the footprint.
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Job:
     reuse_layers: bool = False  # Makes a model larger than the card fit, with the same results.
     folder: Path = Path()  # Holds the saved model of a workload that loads one.
     traffic: Traffic = field(default_factory=Traffic)
+    step_traffic: list[Traffic] = field(default_factory=list)  # Of each step, where they differ.
+    first_tokens: list[int] = field(default_factory=list)  # The steps that begin a chat's reply.
+    # Takes a model that was loaded into host memory to the device.
+    place: Callable[[torch.nn.Module, str], object] = lambda model, device: model.to(device)
 
     @property
     def device(self) -> str:

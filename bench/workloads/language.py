@@ -1,18 +1,20 @@
 """Language models from transformers."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    DynamicCache,
     LlamaConfig,
     LlamaForCausalLM,
     MixtralConfig,
     MixtralForCausalLM,
 )
 
-from bench.workloads.job import Job, random_host_model, random_model, weight_bytes
+from bench.workloads.job import Job, Traffic, random_host_model, random_model, weight_bytes
 from bench.workloads.saved import save_weights
 
 _BEYOND_CARD_BYTES = 20 * 10**9
@@ -20,6 +22,8 @@ _DISTINCT_LAYERS = 7
 _FIRST_PROMPT_TOKENS = 116
 _PROMPT_GROWTH = 20
 _REPLY_TOKENS = 2
+_CHAT_PROMPT_TOKENS = (400, 900, 1700, 2600)
+_CHAT_REPLY_TOKENS = 8
 
 
 def shape(
@@ -64,24 +68,48 @@ def _forward_passes(job: Job, model: torch.nn.Module, token_count: int) -> None:
             job.finish_step(model(tokens, use_cache=False, logits_to_keep=1).logits)
 
 
-def _generate(job: Job, model: torch.nn.Module) -> None:
+def _reply(
+    job: Job, model: torch.nn.Module, prompt: torch.Tensor, steps: int, **settings: object
+) -> torch.Tensor:
+    """Returns the prompt with `steps` more tokens. A step is a token."""
     # cuDNN's attention builds a plan for each new length, which would outweigh a token's work.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    prompt = random_tokens(job, model, 16)
-    job.traffic.unread_bytes = unread_embedding_bytes(model, prompt[:, :1])
-    job.on_loaded(model)
 
     def observe(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         job.finish_step(scores)
         return scores
 
-    model.generate(
+    return model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        max_new_tokens=job.steps,
+        max_new_tokens=steps,
         do_sample=False,
         logits_processor=[observe],
+        **settings,
     )
+
+
+def _generate(job: Job, model: torch.nn.Module) -> None:
+    prompt = random_tokens(job, model, 16)
+    job.traffic.unread_bytes = unread_embedding_bytes(model, prompt[:, :1])
+    job.on_loaded(model)
+    _reply(job, model, prompt, job.steps)
+
+
+def _reply_traffic(
+    model: torch.nn.Module, new_tokens: torch.Tensor, length: int, steps: int
+) -> list[Traffic]:
+    """Of each step of a reply to `length` tokens, of which the cache lacks `new_tokens`."""
+    config, weights = model.config, weight_bytes(model)
+    head = config.hidden_size // config.num_attention_heads
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * head
+    return [
+        Traffic(
+            held_bytes=weights + (length + step) * values * model.dtype.itemsize,
+            unread_bytes=unread_embedding_bytes(model, new_tokens[:, :1] if step else new_tokens),
+        )
+        for step in range(steps)
+    ]
 
 
 def prefill(job: Job) -> None:
@@ -97,6 +125,26 @@ def long_prefill(job: Job) -> None:
 def decode(job: Job) -> None:
     """An 8B Llama generates with a KV cache. A step is a token."""
     _generate(job, random_model(lambda: _llama_8b(job), job.device))
+
+
+def chat(job: Job) -> None:
+    """An 8B Llama answers ever longer messages, and keeps its KV cache. A step is a token."""
+    model = random_model(lambda: _llama_8b(job), job.device)
+    turns, length = [], 0
+    for turn, first in enumerate(range(0, job.steps, _CHAT_REPLY_TOKENS)):
+        count = _CHAT_PROMPT_TOKENS[turn % len(_CHAT_PROMPT_TOKENS)]
+        message = random_tokens(job, model, count, seed=turn)
+        steps = min(_CHAT_REPLY_TOKENS, job.steps - first)
+        turns.append((message, steps))
+        job.first_tokens.append(first)
+        job.step_traffic += _reply_traffic(model, message, length + message.shape[1], steps)
+        length += message.shape[1] + steps
+    job.on_loaded(model)
+    cache = DynamicCache(config=model.config)
+    history: list[torch.Tensor] = []
+    for message, steps in turns:
+        prompt = torch.cat([*history, message], dim=1)
+        history = [_reply(job, model, prompt, steps, past_key_values=cache)]
 
 
 def save_llama(job: Job) -> None:
@@ -124,7 +172,7 @@ def pretrained_decode(job: Job) -> None:
 
 def requests(job: Job) -> None:
     """A 3B Llama answers ever longer prompts, the 200th of 4,096 tokens. A step is a request."""
-    torch.backends.cuda.enable_cudnn_sdp(False)  # As in _generate.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As in _reply.
     config = LlamaConfig(**shape(job, width=3072, feed_forward=8192, layers=28))
     model = random_model(lambda: LlamaForCausalLM(config), job.device)
     job.on_loaded(model)
@@ -146,18 +194,23 @@ def requests(job: Job) -> None:
 
 
 def mixture_of_experts(job: Job) -> None:
-    """A 10 GB decoder that routes each token to 4 of 64 experts generates."""
+    """A 10 GB decoder that routes each token to 4 of 64 experts reads 4,096 tokens, and replies."""
     config = MixtralConfig(
         **shape(job, width=2048, feed_forward=1024, layers=12, vocabulary=32_000),
         num_local_experts=64,
         num_experts_per_tok=4,
     )
     model = random_model(lambda: MixtralForCausalLM(config), job.device)
-    job.traffic.sparse_bytes = sum(
-        weight.nbytes for name, weight in model.named_parameters() if ".experts." in name
-    )
-    job.traffic.sparse_fraction = config.num_experts_per_tok / config.num_local_experts
-    _generate(job, model)
+    prompt = random_tokens(job, model, 4096)
+    experts = sum(weight.nbytes for name, weight in model.named_parameters() if ".experts." in name)
+    routed = config.num_experts_per_tok / config.num_local_experts
+    dense, *decoding = _reply_traffic(model, prompt, prompt.shape[1], job.steps)
+    job.step_traffic = [dense]
+    job.step_traffic += [
+        replace(each, sparse_bytes=experts, sparse_fraction=routed) for each in decoding
+    ]
+    job.on_loaded(model)
+    _reply(job, model, prompt, job.steps)
 
 
 def beyond_card(job: Job) -> None:

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from bench import job_tables
 from bench.markdown import DOCS
 
 RESULTS = DOCS.parent / "bench/results"
@@ -51,7 +52,9 @@ def test_the_documented_command_gives_the_published_tables(docs):
     commands = re.findall(r"python -m bench\.chart bench/results/\{?([\w,-]+)\}?\.json", page)
     files = [[RESULTS / f"{name}.json" for name in names.split(",")] for names in commands]
     (published,) = [each for each in files if each[0].exists()]
+    readme = shutil.copy(DOCS.parent / "README.md", docs.parent / "README.md")
     assert chart(docs, *published) == page
+    assert readme.read_text() == (DOCS.parent / "README.md").read_text()
 
 
 def test_the_published_findings_give_the_published_tables(docs):
@@ -62,6 +65,47 @@ def test_the_published_findings_give_the_published_tables(docs):
     said = run("compatibility", findings, "--link", link, "--docs", docs).stdout
     assert re.search(r" (\d+) of \1 programs were timed on a quiet card", said)
     assert [page.read_text() for page in pages] == [(DOCS / p.name).read_text() for p in pages]
+
+
+def by_case(*rows):
+    return {(each["workload"], each["variant"]): each for each in rows}
+
+
+def test_the_readme_gets_both_ratios_over_the_starts(docs):
+    readme = docs.parent / "README.md"
+    readme.write_text("<!-- bench:headline -->\n<!-- /bench -->\n")
+    rows = [
+        row("decode", variant, job_ratio=ratio, oversubscription=1.5)
+        for variant, ratio in {"forefetch": 1.5, "start-2": 1.1, "start-3": 1.2, "1.1x": 2}.items()
+    ]
+    chart(docs, results_file(docs, rows))
+    assert "| 100 ms | 1.00 (1.00 to 1.00) | 1.20 (1.10 to 1.50) |" in readme.read_text()
+    assert "| 100 ms | 1.00 | 2.00 |" in readme.read_text()
+
+
+def test_a_missed_target_and_a_failed_start_are_shown():
+    def start(variant, whole, worst):
+        found = {"whole job": (whole, 1.25), "worst step": (worst, 2.2)}
+        targets = {title: {"measured": m, "limit": limit} for title, (m, limit) in found.items()}
+        return row("chat", variant, targets=targets)
+
+    failed = row("chat", "start-4", error="timed out", floor_ratio=None)
+    starts = (start("forefetch", 1.1, 3), start("start-2", 1.2, 2.5), start("start-3", 1.3, 2))
+    blocks = job_tables.blocks(by_case(*starts, failed))
+    assert "| `chat` | Whole job | 1.20 (1.10 to 1.30) | 1.25 | yes |" in blocks["targets"]
+    assert "| `chat` | Worst step | 2.50 (2.00 to 3.00) | 2.20 | **no** |" in blocks["targets"]
+    assert "| `chat` | 3 of 4 |" in blocks["starts"]
+
+
+def test_a_peer_that_needs_more_than_the_budget_is_no_alternative():
+    def image(variant, total_s, live):
+        memory = {"peak_live_bytes": live, "gpu_budget": 10}
+        return row("image", variant, total_s=total_s, steps_ms=[1], **memory)
+
+    peers = (image("offload-model", 4, 11), image("offload-leaf", 9, 3))
+    results = by_case(image("forefetch", 5, 15), *peers)
+    assert "9.0 s against 5.0, loading included (offload-leaf)" in job_tables.headline(results)
+    assert "over the budget" in job_tables.blocks(results)["image"]
 
 
 def test_one_slow_start_does_not_hide_the_cost_of_recording(docs):

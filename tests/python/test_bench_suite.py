@@ -43,6 +43,14 @@ def test_single_runs_are_compared_with_the_resident_one(sim, bench):
     assert all(row["identical"] and len(row["steps_ms"]) == 200 for row in found.values())
 
 
+def test_the_resident_run_is_rehearsed_and_every_row_has_a_jobs_ratio(sim, bench):
+    assert "ms/floor" in bench("--only", "train", "--quick", "--starts", 2).stdout
+    found = results(sim)
+    assert list(found) == ["resident", "forefetch", "start-2"]
+    assert len(found["resident"]["rehearsal_steps_ms"]) == 4
+    assert all(row["job_ratio"] for row in found.values())
+
+
 def test_a_model_is_saved_once_for_all_its_cases_and_then_removed(sim, bench):
     assert "4 of 4" in bench("--only", "pretrained,pretrained-decode", "--quick").stdout
     (folder,) = (sim.folder / "steps.saved").read_text().splitlines()
@@ -66,7 +74,7 @@ def test_another_build_runs_beside_the_first(sim, bench):
     assert result.stdout.count("  summary") == 2
     assert [len(row["steps_ms"]) for row in results(sim).values()] == [3, 3, 3]
     loaded = (sim.folder / "steps.libraries").read_text().splitlines()
-    assert loaded == ["", *(str((tree / "lib").resolve()) for tree in (sim.build, other))]
+    assert loaded == ["", "", *(str((tree / "lib").resolve()) for tree in (sim.build, other))]
 
 
 def test_under_the_gpu_script_another_build_is_checked_too(sim):
@@ -129,6 +137,7 @@ def test_a_pair_whose_outputs_differ_fails(bench):
         ("--variant decode:a:steps=0", "0 steps"),
         ("--variant decode:a:build=nowhere", "has no bin/forefetch"),
         ("--steps 0", "0 steps"),
+        ("--starts 0", "0 starts"),
     ],
 )
 def test_bad_arguments_are_explained(bench, arguments, complaint):

@@ -1,0 +1,207 @@
+"""The tables of steady steps, memory and overheads."""
+
+import re
+import statistics
+
+from bench import paired, runs
+from bench.cases import FOREFETCH, PEERS, PLACING_PEERS, TWINS, WORKLOADS
+from bench.cells import cell, each_start, having, output
+from bench.floors import Result
+from bench.markdown import table
+from bench.runs import Results, Run
+
+# Each overhead's name in paired.CASES, any variant that measures it in one run, and its title.
+_OVERHEADS = (
+    ("preload", FOREFETCH, "Decoding under the preload"),
+    ("stopped", "stopped", "The same after a recording has been stopped"),
+    ("cupti", None, "Decoding with no forefetch, after CUPTI has been turned on and off"),
+    ("stopped-prefill", None, "`prefill` after a recording has been stopped"),
+    ("noise", "resident-again", "Decoding with no forefetch again (the noise)"),
+    ("allocator", "allocator", "Training with the pluggable allocator"),
+)
+
+
+def _speed(results: Results) -> str:
+    titles = ["Workload", "Resident, ms", "Floor, ms", "forefetch, ms", "÷ floor", "Target"]
+    rows = [
+        [
+            f"`{name}`",
+            *(cell(result, key) for key in ("resident_ms", "floor_ms", "step_ms")),
+            cell(result, "floor_ratio", 2),
+            f"{target:.2f}" if (target := WORKLOADS[name].target) else "none",
+            cell(result, "step_spread", 2),
+            output(result),
+        ]
+        for name, result in having(results, FOREFETCH)
+    ]
+    return table([*titles, "Slowest ÷ fastest step", "Output"], rows)
+
+
+def _twins(results: Results) -> str:
+    rows = []
+    for name, (twin, target) in TWINS.items():
+        own, other = results.get((name, FOREFETCH)), results.get((twin, FOREFETCH))
+        if own and other:
+            ratio = _step_ratio(own, other)
+            cells = [cell(own, "step_ms"), f"`{twin}`", cell(other, "step_ms"), ratio]
+            rows.append([f"`{name}`", *cells, f"{target:.2f}" if target else "none"])
+    titles = ["Loaded with `device_map`", "Step, ms", "Built tensor by tensor", "Step, ms"]
+    return table([*titles, "Ratio", "Target"], rows) if rows else ""
+
+
+def _host_bounds(results: Results) -> str:
+    sizes = {
+        "Reserved by PyTorch, GB": "peak_reserved_bytes",
+        "Live overflow, GB": "live_overflow_bytes",
+        "Peak on the host, GB": "peak_host_bytes",
+        "Target (1.3 times the overflow, plus 1), GB": "host_bound_bytes",
+    }
+    rows = [
+        [f"`{name}`", *(cell(result, key, 2, 1e9) for key in sizes.values())]
+        for name, result in having(results, FOREFETCH)
+        if WORKLOADS[name].hoards
+    ]
+    return table(["Workload", *sizes], rows) if rows else ""
+
+
+def _costs(results: Results) -> str:
+    sizes = {
+        "Footprint, GB": "footprint",
+        "Budget, GB": "gpu_budget",
+        "Peak on the card, GB": "peak_card_bytes",
+        "Peak on the host, GB": "peak_host_bytes",
+    }
+    rows = [
+        [
+            f"`{name}`",
+            *(cell(result, key, 2, 1e9) for key in sizes.values()),
+            cell(result, "load_s"),
+            cell(results.get((name, "resident")), "load_s"),
+            cell(result, "steps_until_steady", 0),
+        ]
+        for name, result in having(results, FOREFETCH)
+        if name != "fits"
+    ]
+    return table(["Workload", *sizes, "Load, s", "Resident load, s", "Steps until steady"], rows)
+
+
+def _step_ratio(own: Result, other: Result) -> str:
+    if not (own["floor_ratio"] and other.get("floor_ratio")):
+        return "not measured"
+    return f"{own['step_ms'] / other['step_ms']:.2f}"
+
+
+def _relative(results: Results, name: str, variant: str, base: str = FOREFETCH) -> str:
+    return _step_ratio(results[name, variant], results.get((name, base), {}))
+
+
+def _peers(results: Results) -> str:
+    rows = [
+        [
+            f"`{name}`",
+            peer,
+            cell(results[name, peer], "step_ms"),
+            _relative(results, name, peer),
+            cell(results[name, peer], "peak_card_bytes", 2, 1e9),
+        ]
+        for name in WORKLOADS
+        for peer in PEERS
+        if (name, peer) in results and peer not in PLACING_PEERS
+    ]
+    return table(["Workload", "Peer", "Step, ms", "÷ forefetch", "Peak on the card, GB"], rows)
+
+
+def _swept(results: Results, name: str) -> list[Result]:
+    points = [
+        result
+        for (workload, variant), result in results.items()
+        if workload == name and re.fullmatch(rf"[\d.]+x|{FOREFETCH}", variant)
+    ]
+    return sorted(points, key=lambda point: point["oversubscription"]) if points[1:] else []
+
+
+def _sweep(results: Results) -> str:
+    rows = [
+        [
+            f"`{name}`",
+            f"{point['oversubscription']:g}",
+            cell(point, "floor_ms"),
+            cell(point, "step_ms"),
+            cell(point, "floor_ratio", 2),
+        ]
+        for name in WORKLOADS
+        for point in _swept(results, name)
+    ]
+    return table(["Workload", "Footprint ÷ budget", "Floor, ms", "Step, ms", "÷ floor"], rows)
+
+
+def _recording_cells(recorded: Result, starts: list[Result]) -> list[str]:
+    """Against the median start, since one slow start would make recording look free."""
+    times = [start["step_ms"] for start in starts if start["floor_ratio"]]
+    if not (times and recorded["floor_ratio"]):
+        return ["not measured", cell(recorded, "step_ms"), "not measured"]
+    usual = statistics.median(times)
+    return [f"{usual:,.1f}", cell(recorded, "step_ms"), f"{recorded['step_ms'] / usual:.2f}"]
+
+
+def _profiles(results: Results) -> str:
+    rows = [
+        [
+            f"`{name}`",
+            *_recording_cells(recorded, each_start(results, name)),
+            cell(recorded, "simulated_step_ms"),
+            cell(results.get((name, FOREFETCH)), "steps_until_steady", 0),
+            cell(results.get((name, "warm")), "steps_until_steady", 0),
+        ]
+        for name, recorded in having(results, "record")
+    ]
+    titles = ["Workload", "Median start, ms", "Recording, ms", "Ratio", "`simulate` predicts, ms"]
+    return table([*titles, "Steps until steady, cold", "Warm"], rows)
+
+
+def _paired_cells(result: Result) -> list[str]:
+    span = "failed" if result["error"] else "{:.3f} to {:.3f}".format(*result["interval"])
+    return [cell(result, "floor_ratio", 3), span, cell(result, "total_ratio", 3), output(result)]
+
+
+def _overhead(results: Results) -> str:
+    """A paired comparison takes the place of a single run."""
+    singles, pairs = [], []
+    for name, variant, title in _OVERHEADS:
+        case = paired.CASES[name]
+        if result := results.get((case.workload, case.variant)):
+            pairs.append([title, *_paired_cells(result)])
+        elif variant and (result := results.get((case.workload, variant))):
+            ratio = _relative(results, case.workload, variant, base="resident")
+            singles.append([title, cell(result, "step_ms"), ratio])
+    tables = (
+        (["Case", "Step, ms", "÷ plain PyTorch"], singles),
+        (["Case, in turns", "÷ plain PyTorch", "95% interval", "In total time", "Output"], pairs),
+    )
+    return "\n\n".join(table(titles, rows) for titles, rows in tables if rows) or "Not measured."
+
+
+def _hardware(shown: list[Run]) -> str:
+    machine = shown[-1]["hardware"]
+    rates = [rate / 1e9 for rate in runs.link_rates(shown)]
+    link = " to ".join(dict.fromkeys((f"{rates[0]:.1f}", f"{rates[-1]:.1f}")))
+    return (
+        f"{machine['gpu']}, driver {machine['driver']}, CUDA {machine['cuda']}, a link of "
+        f"{link} GB/s. PyTorch {machine['torch']}, "
+        f"transformers {machine['transformers']}, diffusers {machine['diffusers']}, "
+        f"accelerate {machine['accelerate']}."
+    )
+
+
+def blocks(shown: list[Run]) -> dict[str, str]:
+    """Each by the name of its marker."""
+    results = runs.by_case(shown)
+    return {
+        "hardware": _hardware(shown),
+        "speed": f"{_speed(results)}\n\n{_twins(results)}".rstrip(),
+        "costs": f"{_costs(results)}\n\n{_host_bounds(results)}".rstrip(),
+        "peers": _peers(results),
+        "sweep": _sweep(results),
+        "profiles": _profiles(results),
+        "overhead": _overhead(results),
+    }
