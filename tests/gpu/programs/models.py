@@ -49,9 +49,9 @@ def tokens(seed, count):
     return torch.randint(32_000, (1, count), generator=torch.Generator().manual_seed(seed)).cuda()
 
 
-def run(step, footprint=torch.cuda.max_memory_reserved):
+def run(step, footprint=torch.cuda.max_memory_reserved, count=steps.STEPS):
     """Runs a step that returns a tensor."""
-    steps.run(lambda i: step(i).detach().float().cpu().numpy(), footprint)
+    steps.run(lambda i: step(i).detach().float().cpu().numpy(), footprint, count)
 
 
 def run_carved(model, step):

@@ -21,10 +21,10 @@ def _wait_for_turn():
             time.sleep(0.02)
 
 
-def run(step, footprint):
+def run(step, footprint, count=STEPS):
     """Calls `step(index)`, which returns a NumPy array, and prints the results as JSON."""
     outputs, times = [], []
-    for index in range(STEPS):
+    for index in range(count):
         if index == WARM_UP_STEPS:
             _wait_for_turn()
         start = time.perf_counter()
