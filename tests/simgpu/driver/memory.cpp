@@ -48,7 +48,7 @@ Charge::Charge(int location, std::size_t bytes) : location_(location), bytes_(by
     stats.pinned_bytes += bytes;
     stats.peak_pinned_bytes = std::max(stats.peak_pinned_bytes, stats.pinned_bytes);
     constexpr std::uint64_t kPinningRate = 4'600'000'000;
-    Spend(TimeFor(bytes, kPinningRate));
+    AdvanceTo(Sim().pinning.Book(Now(), TimeFor(bytes, kPinningRate)).end);
     return;
   }
   Device& device = GetDevice(location);

@@ -176,6 +176,7 @@ struct State {
   Handles<CUstream, Stream> streams;
   Handles<CUevent, Event> events;
   Nanos launcher_clock = 0;
+  Timeline pinning;  // More threads pin no faster.
   Stats stats;
   std::map<std::string, std::uint64_t> sites;  // Calls from each, under SIMGPU_SITES.
 };
