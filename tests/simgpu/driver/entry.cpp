@@ -130,12 +130,13 @@ Entry*& Entry::First() {
 
 CUresult Invoke(Entry& entry, const void* parameters, CUresult (*body)(const void*),
                 const void* state) {
-  static std::atomic<std::uint32_t> last_correlation = 0;
   thread_local bool background = true;
   if (forked_after_init) return CUDA_ERROR_NOT_INITIALIZED;
   const int counted = background ? 1 : 0;
   Sim().background_calls += counted;
-  ApiCall call{.symbol = entry.symbol, .parameters = parameters, .correlation = ++last_correlation};
+  ++Sim().calls_in_progress;
+  ApiCall call{
+      .symbol = entry.symbol, .parameters = parameters, .correlation = ++Sim().calls_begun};
   const Tools* tools = entry.needs == kAlways ? nullptr : Sim().tools.load();
   if (tools != nullptr) Notify(*tools, entry, call);
   {
@@ -155,6 +156,7 @@ CUresult Invoke(Entry& entry, const void* parameters, CUresult (*body)(const voi
   }
   call.exiting = true;
   if (tools != nullptr) Notify(*tools, entry, call);
+  --Sim().calls_in_progress;
   Sim().background_calls -= counted;
   return call.result;
 }

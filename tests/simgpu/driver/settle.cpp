@@ -52,7 +52,7 @@ void LetBackgroundThreadsSettle() {
   if (Config().settle_ms == 0 || timeouts >= kGiveUpAfter) return;
   std::vector<pid_t> launchers;
   for (const Thread& thread : Sim().threads) {
-    if (thread.launches) launchers.push_back(thread.id);
+    if (thread.launches || thread.ahead) launchers.push_back(thread.id);
   }
   const auto deadline = Clock::now() + std::chrono::milliseconds(Config().settle_ms);
   Sim().mutex.unlock();
@@ -69,6 +69,27 @@ void LetBackgroundThreadsSettle() {
   }
   Sim().mutex.lock();
   timeouts = quiet < 2 ? timeouts + 1 : 0;
+}
+
+void LetOtherThreadsCatchUp() {
+  using Clock = std::chrono::steady_clock;
+  constexpr int kQuietRounds = 3;
+  State& sim = Sim();
+  Thread& thread = ThisThread();
+  const auto deadline = Clock::now() + std::chrono::milliseconds(Config().settle_ms);
+  thread.ahead = true;
+  --sim.background_calls;
+  for (int quiet = 0; quiet < kQuietRounds && Clock::now() < deadline &&
+                      static_cast<Nanos>(sim.stats.simulated_ns) < thread.clock;) {
+    const std::uint32_t calls = sim.calls_begun;
+    sim.mutex.unlock();
+    usleep(50);
+    const bool asleep = sim.calls_in_progress == 1 && TakeCensus({thread.id}).awake == 0;
+    quiet = asleep && calls == sim.calls_begun ? quiet + 1 : 0;
+    sim.mutex.lock();
+  }
+  ++sim.background_calls;
+  thread.ahead = false;
 }
 
 }  // namespace simgpu

@@ -7,4 +7,9 @@ namespace simgpu {
 // launches no kernels is asleep, or for SIMGPU_SETTLE_MS. It makes figures independent of load.
 void LetBackgroundThreadsSettle();
 
+// The converse. A background thread that has pinned memory is far ahead in virtual time, and its
+// memory would reach the others from the future. This releases the lock until they have caught up
+// with its clock, or have nothing to do.
+void LetOtherThreadsCatchUp();
+
 }  // namespace simgpu

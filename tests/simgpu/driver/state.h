@@ -126,6 +126,7 @@ struct Thread {
   pid_t id = 0;
   Nanos clock = 0;
   bool launches = false;  // It is one of the program's threads, whose clocks all others follow.
+  bool ahead = false;     // It waits for the others' clocks.
   std::vector<Context*> contexts;
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   std::vector<OperationPtr> polled;  // Found not ready since it last submitted or waited.
@@ -170,6 +171,8 @@ struct State {
   std::atomic<pid_t> process = 0;  // Set by cuInit.
   std::atomic<const Tools*> tools = nullptr;
   std::atomic<int> background_calls = 0;  // In progress, or waiting for the lock.
+  std::atomic<int> calls_in_progress = 0;
+  std::atomic<std::uint32_t> calls_begun = 0;
   std::deque<Device> devices;
   std::deque<Thread> threads;
   Handles<CUcontext, Context> contexts;  // Never removed: a destroyed one is inactive.
