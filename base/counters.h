@@ -38,7 +38,9 @@
   X(furthest_next_use_bytes)  \
   X(tensors)                  \
   X(bytes_discarded)          \
-  X(examined_launches)
+  X(examined_launches)        \
+  X(bytes_copied_early)       \
+  X(pointer_tables)
 
 namespace forefetch {
 

@@ -18,6 +18,8 @@ constexpr Bytes RoundUp(Bytes value, Bytes multiple) {
   return RoundDown(value + multiple - 1, multiple);
 }
 
+constexpr Bytes Minus(Bytes from, Bytes amount) { return from > amount ? from - amount : 0; }
+
 // Three significant digits in binary units: "512 B", "1.5 GiB", "768 MiB".
 std::string FormatBytes(Bytes bytes);
 

@@ -211,7 +211,9 @@ std::optional<FoundCycle> FindCycle(std::span<const Use> history) {
   if (best.period == 0) return std::nullopt;
   best = Sharpen(index, best);
 
-  FoundCycle found{{best.period, {}}, best.end};
+  FoundCycle found{{best.period, {}},
+                   best.end,
+                   1 + (static_cast<double>(best.recurrence) / static_cast<double>(best.period))};
   const Tick start = best.end - best.period;
   for (auto it = std::ranges::lower_bound(history, start, {}, &Use::tick);
        it != history.end() && it->tick < best.end; ++it) {

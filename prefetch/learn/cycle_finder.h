@@ -10,7 +10,8 @@ namespace forefetch {
 
 struct FoundCycle {
   Cycle cycle;
-  Tick end = 0;  // The tick at which the next repetition began.
+  Tick end = 0;     // The tick at which the next repetition began.
+  double laps = 0;  // How many repetitions the history shows.
 };
 
 // Returns the latest repetition of the period that explains the longest stretch of recent history,

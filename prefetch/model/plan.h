@@ -1,6 +1,7 @@
 // What stays on the card through a cycle, what is read from the host, and what moves when.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "prefetch/model/use.h"
@@ -21,9 +22,12 @@ struct Plan {
   struct Absence {
     UnitId unit;
     Bytes size;
-    Tick evict_after;  // The last launch that uses the unit.
-    Tick bring_after;  // Once this launch is issued, evictions have made room for it.
-    Tick due;          // The next launch that uses it.
+    Tick evict_after;    // The last launch that uses the unit.
+    Tick bring_after;    // Once this launch is issued, evictions have made room for it.
+    Tick due;            // The next launch that uses it.
+    bool blank = false;  // It is dead meanwhile, so nothing crosses the link.
+
+    Bytes traffic() const { return blank ? 0 : size; }
   };
 
   Cycle cycle;
@@ -32,6 +36,8 @@ struct Plan {
   std::vector<Absence> absences;  // In order of `due`, modulo the cycle.
   Bytes slack = 0;                // Room kept for transfers to run ahead of the kernels.
   Bytes bytes_per_cycle = 0;      // Fetched.
+  // If the cycle lasts that much longer, a faster plan will be worth the moves of changing to it.
+  std::optional<std::int64_t> laps_until_review{};
 
   Bytes BytesPlaced(Placement placement) const {
     Bytes total = 0;

@@ -1,6 +1,7 @@
 // The planner's vocabulary. Launches are the clock, and memory is a set of units that move whole.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <utility>
@@ -38,8 +39,22 @@ struct Use {
   Evidence evidence = Evidence::kArgument;
   Bytes extent = 0;  // The size of the tensor that the launch named, where units are not tensors.
 
-  // Far reads are timed by kernel and extent, and the extent's units share that time.
-  std::pair<KernelKey, Bytes> far_key() const { return {kernel, extent > 0 ? extent : size}; }
+  std::uint8_t scale = 0;  // See ScaleOf.
+  bool blank = false;      // All of the unit has been dead since its previous use.
+  float ns = 0;            // The GPU's time for this launch, and those since the previous use.
+
+  static constexpr double kScaleStep = 4;
+  // Tells a kernel's shapes apart, by the size of the other large tensors that the launch names.
+  static constexpr std::uint8_t ScaleOf(Bytes others) {
+    return static_cast<std::uint8_t>(std::bit_width(others / KiB(64)) / 2);
+  }
+  static constexpr KernelKey Reader(KernelKey kernel, std::uint8_t scale) {
+    return KernelKey{static_cast<std::uint32_t>(kernel) + (2U * scale)};
+  }
+  // Far reads are timed by kernel, shape and extent, and the extent's units share that time.
+  std::pair<KernelKey, Bytes> far_key() const {
+    return {Reader(kernel, scale), extent > 0 ? extent : size};
+  }
   double far_share() const {
     return extent > size ? static_cast<double>(size) / static_cast<double>(extent) : 1;
   }
@@ -60,6 +75,16 @@ struct Cycle {
 // Nanoseconds that a kernel takes when an extent of the given size is read from host memory.
 using FarTimes = absl::flat_hash_map<std::pair<KernelKey, Bytes>, double>;
 
+// Small extents of one size hold too many different things for those times to say much.
+inline constexpr Bytes kSmallestSparse = MiB(64);
+// A far read overlaps no other work. So an extent goes far if reading it there takes less than the
+// first of these shares of a whole transfer, and comes back if it takes more than the second.
+inline constexpr double kSparseShare = 0.6;
+inline constexpr double kDenseShare = 0.8;
+
+// The size of the unit that holds the median byte.
+Bytes TypicalSize(std::vector<Bytes> sizes);
+
 // What moving a unit costs under one engine.
 struct Costs {
   Tick grace = 0;  // Launches after a unit's last mention before it may leave.
@@ -68,6 +93,7 @@ struct Costs {
   double evict_latency_ns = 0;  // From the last kernel's end until write-back may start.
   double move_ns = 0;  // For which each round trip keeps the driver from the program's launches.
   double dirty_share = 1;  // Of evicted bytes, the part that must be written back.
+  bool pins = false;       // Streaming a unit takes pinned memory.
 };
 
 }  // namespace forefetch

@@ -44,6 +44,7 @@ struct Step {
   bool is_fetch;
   Tick due;
   Bytes size;
+  Bytes traffic;
 
   auto operator<=>(const Step&) const = default;
 };
@@ -67,8 +68,10 @@ double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& tim
   std::vector<Step> steps;
   for (const Plan::Absence& absence : absences) {
     const Tick fetch_at = absence.bring_after % length;
-    steps.push_back({(absence.evict_after + costs.grace) % length, false, 0, absence.size});
-    steps.push_back({fetch_at, true, fetch_at + absence.due - absence.bring_after, absence.size});
+    steps.push_back(
+        {(absence.evict_after + costs.grace) % length, false, 0, absence.size, absence.traffic()});
+    steps.push_back({fetch_at, true, fetch_at + absence.due - absence.bring_after, absence.size,
+                     absence.traffic()});
   }
   std::ranges::sort(steps);
 
@@ -93,7 +96,7 @@ double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& tim
       gpu = std::max(gpu, host) + timing.gpu[tick];
       ended[tick] = gpu;
       for (; step != steps.end() && step->tick == tick; ++step) {
-        const double copy = static_cast<double>(step->size) / rate;
+        const double copy = static_cast<double>(step->traffic) / rate;
         if (step->is_fetch) {
           inbound = std::max({inbound, host, room.Take(step->size)}) + copy;
           double& arrival = ready[step->due % length];

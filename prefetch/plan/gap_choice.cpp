@@ -1,6 +1,7 @@
 #include "prefetch/plan/gap_choice.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <queue>
@@ -11,6 +12,9 @@ namespace forefetch {
 namespace {
 
 using Gap = Timeline::Gap;
+
+// A dead unit leaves before any other, if it stays away for about an eighth of the cycle or more.
+constexpr int kBriefestBlank = 3;
 
 // Reorders `units`, given in order of first use, so that the bytes of every prefix are spread
 // evenly over the cycle: each half of the time span is ordered so, and the halves are merged by
@@ -50,6 +54,47 @@ GapChoice Prune(const Timeline& timeline, const GapChoice& chosen, LevelTree& ex
   return kept;
 }
 
+// The fetches that fall due in each stretch of the cycle's time, less what the link carries in it.
+class LinkLoad {
+ public:
+  LinkLoad(const Timeline& timeline, double bytes_per_cycle) : timeline_(timeline) {
+    backlog_.fill(-bytes_per_cycle / kStretches);
+  }
+
+  // Adds the gap's fetch, unless the link would then fall more than `slack` behind.
+  bool Admit(const Gap& gap, double slack) {
+    if (gap.blank) return true;
+    const auto at = std::min(
+        static_cast<std::size_t>(timeline_.elapsed[gap.next_use % timeline_.length] * kStretches),
+        kStretches - 1);
+    backlog_[at] += static_cast<double>(gap.size);
+    double behind = 0;
+    for (std::size_t i = 0; i < 3 * kStretches && behind <= slack; ++i)
+      behind = std::max(behind + backlog_[i % kStretches], 0.0);
+    if (behind <= slack) return true;
+    backlog_[at] -= static_cast<double>(gap.size);
+    return false;
+  }
+
+ private:
+  static constexpr std::size_t kStretches = 256;
+
+  const Timeline& timeline_;
+  std::array<double, kStretches> backlog_{};
+};
+
+// Takes, in order, the gaps that lessen the excess and that `admit` accepts.
+void Take(const Timeline& timeline, std::span<const std::size_t> order, LevelTree& excess,
+          GapChoice& chosen, auto admit) {
+  for (const std::size_t index : order) {
+    if (excess.Max() <= 0) break;
+    const Gap& gap = timeline.gaps[index];
+    if (excess.Max(gap.leaves, gap.next_use) <= 0 || !admit(index)) continue;
+    excess.Add(gap.leaves, gap.next_use, -gap.size);
+    chosen.push_back(index);
+  }
+}
+
 }  // namespace
 
 SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
@@ -83,8 +128,10 @@ SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
   std::vector<std::tuple<int, int, std::size_t>> keys;
   keys.reserve(order_.size());
   for (const Gap& gap : timeline.gaps) {
-    keys.emplace_back(length_class(gap.next_use - gap.last_use), group(gap.unit).second,
-                      rank[gap.unit]);
+    const int brevity = length_class(gap.next_use - gap.last_use);
+    keys.emplace_back(
+        gap.blank && brevity <= kBriefestBlank ? -kBriefestBlank + brevity - 2 : brevity,
+        group(gap.unit).second, rank[gap.unit]);
   }
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::stable_sort(order_, {}, [&](std::size_t gap) { return keys[gap]; });
@@ -93,13 +140,24 @@ SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
 GapChoice SpreadChooser::Choose(std::int64_t allowance) const {
   LevelTree excess = timeline_.Excess(allowance);
   GapChoice chosen;
-  for (const std::size_t index : order_) {
-    if (excess.Max() <= 0) break;
+  Take(timeline_, order_, excess, chosen, [](std::size_t) { return true; });
+  return Prune(timeline_, chosen, excess);
+}
+
+GapChoice SpreadChooser::ChoosePaced(std::int64_t allowance, double bytes_per_cycle,
+                                     Bytes slack) const {
+  LevelTree excess = timeline_.Excess(allowance);
+  LinkLoad load(timeline_, bytes_per_cycle);
+  GapChoice chosen;
+  std::vector<bool> taken(timeline_.gaps.size());
+  Take(timeline_, order_, excess, chosen, [&](std::size_t index) {
     const Gap& gap = timeline_.gaps[index];
-    if (excess.Max(gap.leaves, gap.next_use) <= 0) continue;
-    excess.Add(gap.leaves, gap.next_use, -gap.size);
-    chosen.push_back(index);
-  }
+    const double away = timeline_.ElapsedAt(gap.next_use) - timeline_.ElapsedAt(gap.leaves);
+    taken[index] = away * bytes_per_cycle >= static_cast<double>(2 * (slack + gap.size)) &&
+                   load.Admit(gap, static_cast<double>(slack));
+    return static_cast<bool>(taken[index]);
+  });
+  Take(timeline_, order_, excess, chosen, [&](std::size_t index) { return !taken[index]; });
   return Prune(timeline_, chosen, excess);
 }
 
@@ -108,9 +166,14 @@ GapChoice ChooseFurthest(const Timeline& timeline, std::int64_t allowance) {
   const auto start_of = [&](const Gap& gap) { return gap.leaves % timeline.length; };
   const auto end_of = [&](const Gap& gap) { return start_of(gap) + gap.next_use - gap.leaves; };
 
-  std::priority_queue<std::pair<Tick, std::size_t>> open;
+  std::priority_queue<std::tuple<bool, Tick, std::size_t>> open;
+  const auto offer = [&](std::size_t i, Tick end) {
+    const bool free =
+        gaps[i].blank && (gaps[i].next_use - gaps[i].leaves) << kBriefestBlank >= timeline.length;
+    open.emplace(free, end, i);
+  };
   for (std::size_t i = 0; i < gaps.size(); ++i) {
-    if (end_of(gaps[i]) > timeline.length) open.emplace(end_of(gaps[i]) - timeline.length, i);
+    if (end_of(gaps[i]) > timeline.length) offer(i, end_of(gaps[i]) - timeline.length);
   }
   LevelTree excess = timeline.Excess(allowance);
   std::vector<bool> taken(gaps.size());
@@ -118,12 +181,12 @@ GapChoice ChooseFurthest(const Timeline& timeline, std::int64_t allowance) {
   std::size_t next = 0;
   for (Tick tick = 0; tick < timeline.length; ++tick) {
     for (; next < gaps.size() && start_of(gaps[next]) == tick; ++next) {
-      open.emplace(end_of(gaps[next]), next);
+      offer(next, end_of(gaps[next]));
     }
-    while (!open.empty() && open.top().first > tick && excess.Max(tick, tick + 1) > 0) {
-      const std::size_t index = open.top().second;
+    while (!open.empty() && excess.Max(tick, tick + 1) > 0) {
+      const auto [free, end, index] = open.top();
       open.pop();
-      if (taken[index]) continue;
+      if (taken[index] || end <= tick) continue;
       taken[index] = true;
       excess.Add(gaps[index].leaves, gaps[index].next_use, -gaps[index].size);
       chosen.push_back(index);

@@ -21,6 +21,9 @@ class SpreadChooser {
   SpreadChooser(const Timeline& timeline, Bytes largest,
                 const absl::flat_hash_set<UnitId>& preferred = {});
   GapChoice Choose(std::int64_t allowance) const;
+  // Prefers a shorter gap that ends while the link is idle to a longer one that would be late. The
+  // link carries `bytes_per_cycle` while the kernels run, and at most `slack` ahead of them.
+  GapChoice ChoosePaced(std::int64_t allowance, double bytes_per_cycle, Bytes slack) const;
 
  private:
   const Timeline& timeline_;

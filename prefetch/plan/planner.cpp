@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <tuple>
 
 #include "prefetch/learn/cycle_finder.h"
+#include "prefetch/model/identity.h"
 #include "prefetch/plan/cost_model.h"
 #include "prefetch/plan/gap_choice.h"
 #include "prefetch/plan/timeline.h"
@@ -14,10 +16,6 @@ namespace {
 
 using Gap = Timeline::Gap;
 
-// A far read does not overlap other work, so it must be clearly cheaper than a whole transfer.
-constexpr double kSparseShare = 0.6;
-// Far times are known by kernel and size. Small extents hold too many different things for that.
-constexpr Bytes kSmallestSparse = MiB(64);
 // Slack to try, in typical units.
 constexpr std::array kSlacks = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0};
 // Traffic that slack may add to the least that any choice moves.
@@ -27,6 +25,14 @@ constexpr double kKeepBonus = 0.02;
 // GPU time as a share of link time: a link-bound loop, and one where both must overlap fully.
 constexpr std::array kComputeShares = {0.3, 1.0};
 constexpr double kHostBoundShare = 0.7;
+// The host's time for a launch, in a compiled program and in an interpreted one.
+constexpr std::array kLaunchNs = {2e3, 15e3};
+// What hidden transfers are taken to cost all the same, as a share of their time.
+constexpr double kTrafficWeight = 0.08;
+constexpr double kPinnedBytesPerNs = 3;
+constexpr double kLapsToCome = 4;  // For each that has been.
+// A gain of less than this share is no reason to plan again.
+constexpr double kLeastGain = 0.03;
 
 absl::flat_hash_set<UnitId> ChooseFar(Plan& plan, const Costs& costs, const FarTimes& far_times,
                                       const absl::flat_hash_set<UnitId>& far_now) {
@@ -63,20 +69,6 @@ absl::flat_hash_set<UnitId> ChooseFar(Plan& plan, const Costs& costs, const FarT
     plan.units.push_back({id, reads[id].size, Placement::kFar, reads[id].ns});
   }
   return far;
-}
-
-// The size of the unit that holds the median byte.
-Bytes TypicalSize(const Timeline& timeline) {
-  std::vector<Bytes> sizes;
-  Bytes total = 0;
-  for (const Timeline::Unit& unit : timeline.units) total += sizes.emplace_back(unit.size);
-  std::ranges::sort(sizes);
-  Bytes below = 0;
-  for (const Bytes size : sizes) {
-    below += size;
-    if (2 * below >= total) return size;
-  }
-  return 0;
 }
 
 // Starts each fetch as early as there is room for it, in order of need.
@@ -117,7 +109,7 @@ std::vector<Plan::Absence> Schedule(const Timeline& timeline, GapChoice chosen,
     circular.Add(start, gap.next_use, gap.size);
     if (start == gap.leaves) continue;  // There is room for it to stay.
     absences.push_back({timeline.units[gap.unit].id, static_cast<Bytes>(gap.size), gap.last_use,
-                        start - 1, gap.next_use});
+                        start - 1, gap.next_use, gap.blank});
   }
   return absences;
 }
@@ -126,12 +118,15 @@ struct Option {
   GapChoice gaps;
   Bytes slack = 0;
   double bonus = 0;
-  Bytes bytes = 0;
+  Bytes bytes = 0;   // Fetched in a cycle.
+  Bytes copies = 0;  // Of the units that it streams.
 };
 
-std::vector<Option> Options(const Timeline& timeline, Bytes capacity,
+std::vector<Option> Options(const Timeline& timeline, Bytes capacity, double hidden_bytes,
                             const absl::flat_hash_set<UnitId>& streamed_now) {
-  const Bytes typical = TypicalSize(timeline);
+  std::vector<Bytes> sizes(timeline.units.size());
+  std::ranges::transform(timeline.units, sizes.begin(), &Timeline::Unit::size);
+  const Bytes typical = TypicalSize(std::move(sizes));
   // Units of one size take over each other's memory as it is.
   absl::flat_hash_set<UnitId> alike;
   for (const Timeline::Unit& unit : timeline.units) {
@@ -151,9 +146,17 @@ std::vector<Option> Options(const Timeline& timeline, Bytes capacity,
     if (!streamed_now.empty())
       options.push_back({conservative.Choose(allowance), slack, kKeepBonus});
     options.push_back({ChooseFurthest(timeline, allowance), slack});
+    if (hidden_bytes > 0 && units >= 2)
+      options.push_back({conservative.ChoosePaced(allowance, hidden_bytes, slack), slack});
   }
   for (Option& option : options) {
-    for (const std::size_t gap : option.gaps) option.bytes += timeline.gaps[gap].size;
+    absl::flat_hash_set<std::size_t> units;
+    for (const std::size_t index : option.gaps) {
+      const Gap& gap = timeline.gaps[index];
+      if (gap.blank) continue;
+      option.bytes += gap.size;
+      option.copies += units.insert(gap.unit).second ? gap.size : 0;
+    }
   }
   return options;
 }
@@ -174,11 +177,46 @@ double Penalty(const Timeline& timeline, std::span<const Plan::Absence> absences
   return penalty + (PredictCycleNs(absences, {gpu, {}}, costs) / link_ns);
 }
 
+// The same in nanoseconds, for a cycle whose kernels have been timed.
+double TimedPenalty(const Timeline& timeline, std::span<const Plan::Absence> absences,
+                    const Costs& costs) {
+  double bytes = 0;
+  for (const Plan::Absence& absence : absences) bytes += static_cast<double>(absence.traffic());
+  double ns = kTrafficWeight * ((bytes / costs.link_bytes_per_ns) +
+                                (static_cast<double>(absences.size()) * costs.move_ns));
+  std::vector<double> gpu(timeline.work.size());
+  std::ranges::transform(timeline.work, gpu.begin(),
+                         [&](double work) { return work * timeline.measured_ns; });
+  for (const double launch_ns : kLaunchNs) {
+    const std::vector<double> host(gpu.size(), launch_ns);
+    ns += PredictCycleNs(absences, {gpu, host}, costs) / kLaunchNs.size();
+  }
+  return ns;
+}
+
+// What it takes to stream these units instead of those that stream now: an exchange, and pinning.
+double ChangeNs(const Timeline& timeline, std::span<const Plan::Absence> absences,
+                const Costs& costs, const absl::flat_hash_set<UnitId>& streamed_now) {
+  absl::flat_hash_set<UnitId> streamed;
+  for (const Plan::Absence& absence : absences) {
+    if (!absence.blank) streamed.insert(absence.unit);
+  }
+  Bytes added = 0;
+  Bytes dropped = 0;
+  for (const Timeline::Unit& unit : timeline.units) {
+    const bool now = streamed_now.contains(unit.id);
+    if (now != streamed.contains(unit.id)) (now ? dropped : added) += unit.size;
+  }
+  const double pinning_ns =
+      costs.pins ? static_cast<double>(Minus(added, dropped)) / kPinnedBytesPerNs : 0;
+  return (static_cast<double>(added) / costs.link_bytes_per_ns) + pinning_ns;
+}
+
 void Summarise(const Timeline& timeline, Plan& plan) {
   absl::flat_hash_set<UnitId> streamed;
   for (const Plan::Absence& absence : plan.absences) {
     streamed.insert(absence.unit);
-    plan.bytes_per_cycle += absence.size;
+    plan.bytes_per_cycle += absence.traffic();
   }
   for (const Timeline::Unit& unit : timeline.units) {
     plan.units.push_back(
@@ -197,19 +235,53 @@ Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& f
   const Timeline timeline(plan.cycle, costs.grace,
                           ChooseFar(plan, costs, far_times, incumbents.far));
 
-  const std::vector<Option> options = Options(timeline, capacity, incumbents.streamed);
-  const Bytes least = std::ranges::min(options, {}, &Option::bytes).bytes;
-  double best = std::numeric_limits<double>::infinity();
+  const double hidden_bytes = timeline.measured_ns * costs.link_bytes_per_ns;
+  const std::vector<Option> options =
+      Options(timeline, capacity, hidden_bytes, incumbents.streamed);
+  const Option& leanest = *std::ranges::min_element(options, {}, &Option::bytes);
+  const Bytes least = leanest.bytes;
+  const bool fits = std::ranges::any_of(options, [](const Option& o) { return o.gaps.empty(); });
+  Bytes streamed_now = 0;
+  for (const Timeline::Unit& unit : timeline.units)
+    streamed_now += incumbents.streamed.contains(unit.id) ? unit.size : 0;
+  // More may move where it is hidden and takes no more host memory, or where it moves already.
+  const auto modest = [&](const Option& option) {
+    const auto within = [](Bytes bytes, Bytes base) {
+      return static_cast<double>(bytes) <= (1 + kExtraTraffic) * static_cast<double>(base);
+    };
+    return within(option.bytes, least) ||
+           (static_cast<double>(option.bytes) <= hidden_bytes &&
+            within(option.copies, leanest.copies)) ||
+           (hidden_bytes > 0 && option.bonus > 0 && option.bytes <= streamed_now);
+  };
+  struct Price {
+    double lap = std::numeric_limits<double>::infinity();
+    double change = 0;
+  };
+  const bool timed = timeline.measured_ns > 0;
+  const auto total = [&](const Price& price) {
+    return price.lap + (price.change / (kLapsToCome * incumbents.laps));
+  };
+  Price best;
+  Price fastest;
   for (const Option& option : options) {
-    if (least == 0) break;
-    if (static_cast<double>(option.bytes) > (1 + kExtraTraffic) * static_cast<double>(least))
-      continue;
+    if (fits) break;
+    if (!modest(option)) continue;
     auto absences = Schedule(timeline, option.gaps, static_cast<std::int64_t>(capacity));
-    const double penalty = Penalty(timeline, absences, least, costs) * (1 - option.bonus);
-    if (penalty >= best) continue;
-    best = penalty;
+    const Price price =
+        timed ? Price{TimedPenalty(timeline, absences, costs),
+                      ChangeNs(timeline, absences, costs, incumbents.streamed)}
+              : Price{Penalty(timeline, absences, std::max(least, Granularity::kPage), costs) *
+                      (1 - option.bonus)};
+    if (price.lap < fastest.lap) fastest = price;
+    if (total(price) >= total(best)) continue;
+    best = price;
     plan.absences = std::move(absences);
     plan.slack = option.slack;
+  }
+  if (fastest.lap < (1 - kLeastGain) * best.lap) {
+    const double laps = (fastest.change - best.change) / (best.lap - fastest.lap) / kLapsToCome;
+    plan.laps_until_review = std::lround(std::max(laps, incumbents.laps));
   }
 
   Summarise(timeline, plan);

@@ -10,11 +10,12 @@ namespace forefetch {
 struct Incumbents {
   absl::flat_hash_set<UnitId> streamed;
   absl::flat_hash_set<UnitId> far;
+  double laps = 1;  // The cycle has run so many, and is taken to run a few times as many more.
 };
 
 // Units that `far_times` shows to be read sparsely go far first. The rest of the overflow streams:
 // several choices of gaps and of slack are tried, and the cost model picks among those that move
-// little more than the least.
+// little more than the least, or no more than the link carries while the timed kernels run.
 Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& far_times = {},
               const Incumbents& incumbents = {});
 

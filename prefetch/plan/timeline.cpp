@@ -24,7 +24,10 @@ Timeline::Timeline(const Cycle& cycle, Tick grace, const absl::flat_hash_set<Uni
     : length(cycle.length), work(cycle.length, kLaunchBytes), elapsed(cycle.length) {
   absl::flat_hash_map<UnitId, std::size_t> index;
   absl::flat_hash_map<UnitId, std::vector<Tick>> frees;
+  absl::flat_hash_set<std::pair<UnitId, Tick>> blanks;
   for (const Use& use : cycle.uses) {
+    measured_ns += use.ns;
+    if (use.blank) blanks.emplace(use.unit, use.tick);
     if (use.evidence == Evidence::kFree) frees[use.unit].push_back(use.tick);
     if (!use.touches_memory() || excluded.contains(use.unit)) continue;
     const auto [it, added] = index.try_emplace(use.unit, units.size());
@@ -40,7 +43,8 @@ Timeline::Timeline(const Cycle& cycle, Tick grace, const absl::flat_hash_set<Uni
       const Tick next = NextUse(unit, tick, length);
       // A unit named again at once is scratch, or holds several tensors: each launch reads a part.
       work[tick] += static_cast<double>(unit.size) / (next - tick > length / 16 ? 1 : 4);
-      Gap gap{u, static_cast<std::int64_t>(unit.size), tick, tick + 1 + grace, next};
+      Gap gap{u,    static_cast<std::int64_t>(unit.size),     tick, tick + 1 + grace,
+              next, blanks.contains({unit.id, next % length})};
       // A free carries the tick of the launch that follows it.
       if (const Tick end = ends.ticks.empty() ? kNever : NextUse(ends, tick, length); end <= next) {
         gap.leaves = end;
@@ -52,6 +56,10 @@ Timeline::Timeline(const Cycle& cycle, Tick grace, const absl::flat_hash_set<Uni
   }
   std::ranges::stable_sort(gaps, {}, [this](const Gap& gap) { return gap.leaves % length; });
 
+  if (measured_ns > 0) {
+    std::ranges::fill(work, 0);
+    for (const Use& use : cycle.uses) work[use.tick] += use.ns;
+  }
   const double total = std::reduce(work.begin(), work.end());
   for (double& share : work) share /= total;
   std::exclusive_scan(work.begin(), work.end(), elapsed.begin(), 0.0);

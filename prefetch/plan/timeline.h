@@ -25,6 +25,7 @@ struct Timeline {
     Tick last_use;
     Tick leaves;
     Tick next_use;
+    bool blank = false;  // The unit is dead by then.
   };
 
   // Leaves out the units in `excluded`.
@@ -33,15 +34,22 @@ struct Timeline {
   // The bytes on the card at each tick, less `allowance`, when nothing is evicted.
   LevelTree Excess(std::int64_t allowance, int laps = 1) const;
 
+  // In cycles, for a tick that may lie in a later lap.
+  double ElapsedAt(Tick tick) const {
+    const Tick laps = tick / length;
+    return static_cast<double>(laps) + elapsed[tick % length];
+  }
+
   Tick length;
   std::vector<Unit> units;  // In order of first use.
   std::vector<Gap> gaps;    // In order of `leaves`, modulo the cycle.
   std::vector<Gap> freed;   // Gaps in which the unit does not exist, so leaving costs nothing.
 
-  // A stand-in for each launch's GPU time, summing to 1: a launch takes about as long as the
-  // memory that it names is large. `elapsed[t]` is the sum over the launches before t.
+  // Each launch's share of the GPU's time. Where that was not measured, a launch is taken to last
+  // about as long as the memory that it names is large. `elapsed[t]` sums the launches before t.
   std::vector<double> work;
   std::vector<double> elapsed;
+  double measured_ns = 0;  // Of the whole cycle, or 0.
 };
 
 // The bytes that furthest-next-use eviction fetches in one steady repetition: the floor.

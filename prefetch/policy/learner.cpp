@@ -17,6 +17,19 @@ constexpr std::size_t kLongestHistory = std::size_t{1} << 21;
 // Faults are tolerated up to this fraction of what the plan moves.
 constexpr Bytes kFaultTolerance = 64;
 
+// Whether a follower would have kept in step through the cycle and the lap before it.
+bool RanTwice(const FoundCycle& found, std::span<const Use> history) {
+  const Tick length = found.cycle.length;
+  const Tick start = found.end - (2 * length);
+  if (start < history.front().tick - (length / 16)) return false;
+  Follower follower(found.cycle);
+  for (Tick tick = start; tick < found.end; ++tick) {
+    const auto uses = std::ranges::equal_range(history, tick, {}, &Use::tick);
+    if (follower.Step({uses.begin(), uses.end()}) || follower.lost()) return false;
+  }
+  return std::abs(follower.position() + 1 - (2 * length)) <= 1 + (length / 16);
+}
+
 }  // namespace
 
 void Learner::Stop() {
@@ -90,7 +103,7 @@ Bytes Learner::MergeFaults(std::vector<Use> faults) {
   return bytes;
 }
 
-Learner::Outcome Learner::PlanCycle(Cycle cycle, const Survey& survey) const {
+Learner::Outcome Learner::PlanCycle(Cycle cycle, const Survey& survey, double laps) const {
   const Bytes capacity = survey.capacity;
   // A loop that fits settles on the card without a plan.
   if (WorkingSet(cycle) <= capacity) return {};
@@ -98,23 +111,18 @@ Learner::Outcome Learner::PlanCycle(Cycle cycle, const Survey& survey) const {
     FOREFETCH_WARN_ONCE("a loop of over %zu uses of memory is too long to plan", Cycle::kMostUses);
     return {};
   }
-  Plan plan = keeps_resident_set_ ? MakePlan(std::move(cycle), capacity, survey.costs,
-                                             survey.far_times, {streamed_, survey.far_units})
-                                  : PlanInOrder(std::move(cycle), capacity);
+  const Incumbents incumbents{survey.streamed_units, survey.far_units, laps};
+  Plan plan = keeps_resident_set_
+                  ? MakePlan(std::move(cycle), capacity, survey.costs, survey.far_times, incumbents)
+                  : PlanInOrder(std::move(cycle), capacity);
   const Bytes floor_bytes = FurthestNextUseBytes(plan.cycle, capacity);
   return {std::make_unique<Replayer>(std::move(plan)), floor_bytes};
 }
 
-void Learner::Remember(const Plan& plan) {
-  planned_bytes_ = plan.bytes_per_cycle;
-  streamed_.clear();
-  for (const Plan::Absence& absence : plan.absences) streamed_.insert(absence.unit);
-}
-
 Learner::Outcome Learner::PlanRecorded(Cycle cycle, const Survey& survey) {
   reach_.Relearn(cycle);
-  Outcome outcome = PlanCycle(std::move(cycle), survey);
-  if (outcome.replayer) Remember(outcome.replayer->plan());
+  Outcome outcome = PlanCycle(std::move(cycle), survey, 1);
+  if (outcome.replayer) planned_bytes_ = outcome.replayer->plan().bytes_per_cycle;
   return outcome;
 }
 
@@ -132,10 +140,16 @@ Learner::Outcome Learner::Study(const Lesson& lesson) {
     Verbose("the plan left %s to faults", FormatBytes(faulted).c_str());
   std::optional<FoundCycle> found = FindCycle(history_);
   if (!found) return {};
+  const bool unnamed = std::ranges::count(found->cycle.uses, Evidence::kFault, &Use::evidence) > 0;
+  if (lesson.survey.improvised && !unnamed && !RanTwice(*found, history_)) return {};
   reach_.Extend(found->cycle);
-  Outcome outcome = PlanCycle(std::move(found->cycle), lesson.survey);
+  // A kernel's time says little if it has been spent on faults.
+  if (unnamed || faulted > 0) {
+    for (Use& use : found->cycle.uses) use.ns = 0;
+  }
+  Outcome outcome = PlanCycle(std::move(found->cycle), lesson.survey, found->laps);
   if (!outcome.replayer) return {};
-  Remember(outcome.replayer->plan());
+  planned_bytes_ = outcome.replayer->plan().bytes_per_cycle;
   // Launches go on while this plan is made, and it takes part of a lap to move everything in place.
   settled_at_ = lesson.now + outcome.replayer->plan().cycle.length;
   outcome.replayer->CatchUp(history_, found->end, lesson.now);

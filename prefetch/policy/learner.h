@@ -6,7 +6,6 @@
 #include <thread>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
 #include "prefetch/learn/reach.h"
 #include "prefetch/policy/moves.h"
@@ -50,19 +49,17 @@ class Learner {
   Outcome PlanRecorded(Cycle cycle, const Survey& survey);
 
  private:
-  Outcome PlanCycle(Cycle cycle, const Survey& survey) const;
+  Outcome PlanCycle(Cycle cycle, const Survey& survey, double laps) const;
   void Run() ABSL_LOCKS_EXCLUDED(mutex_);
-  void Remember(const Plan& plan);
   Outcome Study(const Lesson& lesson);
   // Enters faults that no known use explains, and returns the bytes of those since `settled_at_`.
   Bytes MergeFaults(std::vector<Use> faults);
 
   const bool keeps_resident_set_;
-  std::vector<Use> history_;              // The thread's own.
-  Bytes planned_bytes_ = 0;               // Likewise.
-  absl::flat_hash_set<UnitId> streamed_;  // Likewise.
-  Tick settled_at_ = 0;  // Likewise. Earlier faults are no fault of the latest plan.
-  Reach reach_;          // Likewise.
+  std::vector<Use> history_;  // The thread's own.
+  Bytes planned_bytes_ = 0;   // Likewise.
+  Tick settled_at_ = 0;       // Likewise. Earlier faults are no fault of the latest plan.
+  Reach reach_;               // Likewise.
 
   absl::Mutex mutex_;
   std::optional<Lesson> lesson_ ABSL_GUARDED_BY(mutex_);

@@ -17,6 +17,7 @@ constexpr absl::Duration kLongestWait = absl::Seconds(3);
 constexpr std::size_t kDormantPlans = 3;
 constexpr std::int64_t kStreakToResume = 12;
 constexpr std::int64_t kLongestPatience = 64;
+constexpr std::int64_t kLapsWorthAPlan = 4;
 // Misses are tolerated up to this fraction of what the plan moves.
 constexpr Bytes kMissTolerance = 20;
 constexpr Bytes kFlawTolerance = 36;
@@ -29,7 +30,10 @@ constexpr std::size_t kMostNewcomers = 1 << 16;
 
 }  // namespace
 
-Pilot::Pilot(Setup setup) : setup_(std::move(setup)), learner_(setup_.keeps_resident_set) {}
+Pilot::Pilot(Setup setup)
+    : setup_(std::move(setup)),
+      learner_(setup_.keeps_resident_set),
+      improviser_(setup_.take_census) {}
 
 bool Pilot::WarmStart(Cycle cycle, const Survey& survey) {
   Learner::Outcome outcome = learner_.PlanRecorded(std::move(cycle), survey);
@@ -53,12 +57,20 @@ void Pilot::Stop() {
   learner_.Stop();
 }
 
-void Pilot::OnAllocate(UnitId unit) {
+void Pilot::OnAllocate(UnitId unit, Bytes size) {
+  improviser_.OnAllocate(unit, size, now_);
   changed_at_ = now_;
   if (MayBeLoading(now_) && newcomers_.size() < kMostNewcomers) newcomers_.push_back(unit);
 }
 
+void Pilot::OnDeath(UnitId unit) {
+  improviser_.OnDeath(unit);
+  dead_.insert(unit);
+}
+
 void Pilot::OnFree(UnitId unit) {
+  improviser_.OnFree(unit);
+  dead_.erase(unit);
   if (now_ > 0 && recent_.size() < 2 * kUsesPerLesson) {
     recent_.push_back({now_, unit, 0, {}, Evidence::kFree});
   }
@@ -71,22 +83,65 @@ Moves Pilot::Notice(const Readings& readings) {
     Verbose("launch %lld: memory fits again", static_cast<long long>(now_));
     StandDown(moves);
   }
+  if (!readings.pressed) {
+    moves.stand_down |= improviser_.steering();
+    improviser_.Rest();
+  }
   return moves;
 }
 
-Moves Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs, const Readings& readings) {
+bool Pilot::MayImprovise() const {
+  return setup_.take_census && setup_.keeps_resident_set && readings_.pressed &&
+         readings_.steerable;
+}
+
+void Pilot::Improvise(Moves& moves, Tick next, Bytes incoming) {
+  if (active_) return;
+  if (!MayImprovise()) {
+    if (!improviser_.steering()) return;
+    moves.stand_down = true;
+    improviser_.Yield(nullptr);
+  } else if (improviser_.steering() || moves.stand_down ||
+             readings_.live + incoming > readings_.capacity) {
+    if (!improviser_.steering()) Verbose("launch %lld: improvising", static_cast<long long>(now_));
+    improviser_.Steer(moves, next, readings_, incoming);
+  }
+}
+
+Moves Pilot::MakeWay(Bytes size, const Readings& readings) {
+  Moves moves = Notice(readings);
+  if (improviser_.steering()) Improvise(moves, now_, size);
+  return moves;
+}
+
+std::span<const Use> Pilot::Note(KernelKey kernel, double ns, std::span<const Need> needs) {
+  const std::size_t first = recent_.size();
+  unassigned_ns_ += ns;
+  for (const Need& need : needs) {
+    recent_.push_back({now_, need.unit, need.size, kernel,
+                       need.doubtful ? Evidence::kDoubtful : Evidence::kArgument, need.extent,
+                       need.scale, dead_.erase(need.unit) > 0,
+                       static_cast<float>(std::exchange(unassigned_ns_, 0))});
+  }
+  if (setup_.sees_faults)
+    recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
+  return std::span(recent_).subspan(first);
+}
+
+Moves Pilot::BeforeLaunch(KernelKey kernel, double ns, std::span<Need> needs,
+                          const Readings& readings) {
   if (std::exchange(await_learner_, false)) learner_.AwaitOutcome(kLongestWait);
   Moves moves = Notice(readings);
   if (lesson_at_ >= 0) TakeOutcome();
 
-  const std::size_t first = recent_.size();
-  for (const Need& need : needs) {
-    recent_.push_back({now_, need.unit, need.size, kernel,
-                       need.doubtful ? Evidence::kDoubtful : Evidence::kArgument, need.extent});
+  const std::span<const Use> uses = Note(kernel, ns, needs);
+  const bool misjudged = readings.pressed && improviser_.Observe(uses, ns, now_, readings);
+  Follow(uses, moves);
+  if (active_ && misjudged && MayImprovise()) {
+    Verbose("launch %lld: far data is read densely", static_cast<long long>(now_));
+    StandDown(moves);
   }
-  if (setup_.sees_faults)
-    recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));
-  Follow(std::span(recent_).subspan(first), moves);
+  Improvise(moves, now_);
 
   if (active_) {
     if (const std::span<const Use> unnamed = active_->UnnamedUses(); !unnamed.empty()) {
@@ -114,6 +169,7 @@ Moves Pilot::BeforeLaunch(KernelKey kernel, std::span<Need> needs, const Reading
 
 Moves Pilot::AfterLaunch(Tick tick, const Readings& readings) {
   Moves moves = Notice(readings);
+  if (improviser_.steering()) Improvise(moves, now_);
   if (active_ && !needs_reconcile_) {
     const auto uses = std::ranges::equal_range(recent_, tick, {}, &Use::tick);
     active_->MoveAfter(moves, now_ - 1, {uses.begin(), uses.end()});
@@ -126,9 +182,9 @@ void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
   for (const auto& replayer : dormant_) replayer->Follow(uses);
   if (!active_) {
     const auto resumed = std::ranges::find_if(dormant_, [](const auto& replayer) {
-      return replayer->follower().streak() >= kStreakToResume;
+      return replayer->follower().streak() >= kStreakToResume && !replayer->outflanked();
     });
-    if (resumed == dormant_.end() || !readings_.pressed) return;
+    if (resumed == dormant_.end() || !readings_.pressed || now_ < no_plan_before_) return;
     Verbose("launch %lld: back in a known cycle", static_cast<long long>(now_));
     Activate(std::move(*resumed));
     dormant_.erase(resumed);
@@ -145,6 +201,25 @@ void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
   } else if (active_->laps() > lap_.number) {
     FinishLap(moves);
   }
+  if (!active_ || unproven_warm_start_ || !MayImprovise()) return;
+  const Plan& plan = active_->plan();
+  if (active_->outflanked()) {
+    Verbose("launch %lld: the program uses what the plan lacks", static_cast<long long>(now_));
+    StandDown(moves);
+  } else if (lap_.jumps > 0) {
+    Verbose("launch %lld: the program jumped within its cycle", static_cast<long long>(now_));
+    const bool proven = laps_in_plans_ > 1;
+    StandDown(moves);
+    if (!proven) dormant_.pop_back();
+  } else if (readings_.missed - lap_.missed_before > plan.slack + (plan.bytes_per_cycle / 2)) {
+    Abandon(moves, "too much was missed");
+  }
+}
+
+void Pilot::Abandon(Moves& moves, const char* why) {
+  Verbose("launch %lld: %s", static_cast<long long>(now_), why);
+  StandDown(moves);
+  dormant_.pop_back();
 }
 
 bool Pilot::MayBeLoading(Tick tick) const { return unproven_warm_start_ && tick < loaded_by_; }
@@ -189,6 +264,7 @@ void Pilot::FinishLap(Moves& moves) {
   if (missed > 0) needs_reconcile_ = true;
 
   ++laps_since_plan_;
+  ++laps_in_plans_;
   if ((!smooth || resized) && laps_since_plan_ >= patience_) {
     goal_ = Learner::Goal::kPlan;
     // A loop that no plan fits exactly is not worth a new plan on every lap.
@@ -197,6 +273,7 @@ void Pilot::FinishLap(Moves& moves) {
   } else if (smooth && laps_since_plan_ > 4 * patience_) {
     patience_ = 1;
   }
+  if (active_->laps() - first_lap_ == plan.laps_until_review) goal_ = Learner::Goal::kPlan;
   if (goal_ == Learner::Goal::kRemember && setup_.sees_faults &&
       (std::has_single_bit(static_cast<std::uint64_t>(laps_since_plan_)) ||
        laps_since_plan_ % kLongestPatience == 0)) {
@@ -228,13 +305,13 @@ void Pilot::ScheduleLesson() {
   if (lesson_at_ >= 0) {
     if (now_ >= await_at_) {
       await_at_ = kNever;
-      await_learner_ = true;
+      await_learner_ = setup_.sees_faults || !MayImprovise();
     }
     return;
   }
   if (Searching() && now_ - searched_at_ >= SearchInterval()) {
     searched_at_ = now_;
-    if (readings_.plannable) goal_ = Learner::Goal::kPlan;
+    if (readings_.plannable && now_ >= no_plan_before_) goal_ = Learner::Goal::kPlan;
   }
   wants_survey_ = goal_ != Learner::Goal::kRemember;
   if (!wants_survey_ && recent_.size() >= kUsesPerLesson) Study({});
@@ -242,6 +319,11 @@ void Pilot::ScheduleLesson() {
 
 void Pilot::Study(Survey survey) {
   wants_survey_ = false;
+  if (goal_ != Learner::Goal::kRemember) {
+    improviser_.Learn(survey.far_times);
+    survey.streamed_units = improviser_.Streamed();
+    survey.improvised = MayImprovise();
+  }
   stopped_ = !learner_.Submit(
       {std::exchange(recent_, {}), now_, std::exchange(goal_, {}), std::move(survey)});
   if (stopped_) return;
@@ -256,7 +338,8 @@ void Pilot::TakeOutcome() {
   outgrown_ |= outcome->searched;
   if (!outcome->replayer || !readings_.pressed) return;
   outcome->replayer->CatchUp(recent_, since, now_);
-  if (!outcome->replayer->follower().lost()) Adopt(std::move(*outcome));
+  if (!outcome->replayer->follower().lost() && !(MayImprovise() && outcome->replayer->outflanked()))
+    Adopt(std::move(*outcome));
 }
 
 void Pilot::Adopt(Learner::Outcome outcome) {
@@ -278,15 +361,23 @@ void Pilot::Adopt(Learner::Outcome outcome) {
 
 void Pilot::Activate(std::unique_ptr<Replayer> replayer) {
   active_ = std::move(replayer);
+  improviser_.Yield(&active_->plan());
   needs_reconcile_ = true;
   unproven_warm_start_ = false;
   outgrown_ = false;
   laps_since_plan_ = 0;
+  first_lap_ = active_->laps();
   StartLap();
 }
 
 void Pilot::StandDown(Moves& moves) {
   moves.stand_down = true;
+  if (MayImprovise()) {
+    laps_to_wait_ =
+        laps_in_plans_ >= kLapsWorthAPlan ? 1 : std::min(2 * laps_to_wait_, kLongestPatience);
+    no_plan_before_ = now_ + ((laps_to_wait_ + 1) * active_->plan().cycle.length);
+  }
+  laps_in_plans_ = 0;
   if (dormant_.size() == kDormantPlans) dormant_.erase(dormant_.begin());
   dormant_.push_back(std::move(active_));
   unproven_warm_start_ = false;

@@ -1,4 +1,4 @@
-// Decides, launch by launch, whether to learn, replay, resynchronise or stand down.
+// Decides, launch by launch, whether to improvise, learn, replay or resynchronise.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "prefetch/policy/improviser.h"
 #include "prefetch/policy/learner.h"
 
 namespace forefetch {
@@ -19,6 +20,7 @@ class Pilot {
     // driver.
     bool keeps_resident_set = true;
     std::function<void()> on_lap = [] {};  // Called each time a replayed cycle is completed.
+    TakeCensus take_census{};              // Without one, nothing is improvised.
   };
 
   explicit Pilot(Setup setup);
@@ -28,12 +30,14 @@ class Pilot {
   // Gives up the warm start's plan, unless the program has since been seen to follow it.
   Moves ForgetWarmStart();
 
-  // Bracket each launch, whose tick is `now()` before the first.
-  Moves BeforeLaunch(KernelKey kernel, std::span<Need> needs, const Readings& readings);
+  // Bracket each launch, whose tick is `now()` before the first. `ns` is its expected time.
+  Moves BeforeLaunch(KernelKey kernel, double ns, std::span<Need> needs, const Readings& readings);
   Moves AfterLaunch(Tick tick, const Readings& readings);
   Tick now() const { return now_; }
   // For readings that come between launches.
   Moves Notice(const Readings& readings);
+  // Before a region of that size is allocated.
+  Moves MakeWay(Bytes size, const Readings& readings);
 
   // After a launch: whether it is time to look for a plan, for which `Study` should follow.
   bool wants_survey() const { return wants_survey_; }
@@ -42,15 +46,22 @@ class Pilot {
   // Ends the learner's thread. No new plan is made afterwards.
   void Stop();
 
-  void OnAllocate(UnitId unit);
+  void OnAllocate(UnitId unit, Bytes size);
   void OnFree(UnitId unit);
+  // The allocator has taken back all of it.
+  void OnDeath(UnitId unit);
 
  private:
   void TakeOutcome();
   void Adopt(Learner::Outcome outcome);
   void Activate(std::unique_ptr<Replayer> replayer);
   void StandDown(Moves& moves);
+  std::span<const Use> Note(KernelKey kernel, double ns, std::span<const Need> needs);
   void Follow(std::span<const Use> uses, Moves& moves);
+  // Leaves the plan for one that is yet to be made.
+  void Abandon(Moves& moves, const char* why);
+  void Improvise(Moves& moves, Tick next, Bytes incoming = 0);
+  bool MayImprovise() const;
   // A plan made from such launches would be for the loading, and would displace the profile's.
   bool MayBeLoading(Tick tick) const;
   void FinishLap(Moves& moves);
@@ -61,14 +72,17 @@ class Pilot {
 
   const Setup setup_;
   Learner learner_;
-  // Set when the next launch should wait for the learner. Without a plan the GPU is far behind
-  // anyway, and a program that never synchronises would otherwise issue all its work unplanned.
+  Improviser improviser_;
+  // Set when the next launch should wait for the learner. Where nothing streams the GPU is far
+  // behind anyway, and a program that never synchronises would issue all its work unplanned.
   bool await_learner_ = false;
   bool wants_survey_ = false;
 
   Tick now_ = 0;  // The next launch's tick.
   Readings readings_;
   std::vector<Use> recent_;  // Not yet given to the learner.
+  absl::flat_hash_set<UnitId> dead_;
+  double unassigned_ns_ = 0;  // Of the launches since the last that had a use.
 
   std::unique_ptr<Replayer> active_;
   // Plans of phases that the program has left. They keep following, in case it returns.
@@ -91,6 +105,7 @@ class Pilot {
   };
   Lap lap_;
   Bytes missed_last_lap_ = 0;
+  std::int64_t first_lap_ = 0;
   std::int64_t laps_since_plan_ = 0;
   std::int64_t patience_ = 1;  // Laps that a plan gets before its review.
 
@@ -99,6 +114,10 @@ class Pilot {
   Tick await_at_ = 0;
   Tick changed_at_ = 0;  // When the program last did something new.
   Tick searched_at_ = 0;
+  // Plans that do not last are not worth the moves of taking them up.
+  Tick no_plan_before_ = 0;
+  std::int64_t laps_to_wait_ = 1;
+  std::int64_t laps_in_plans_ = 0;  // Since the improviser last steered.
 };
 
 }  // namespace forefetch

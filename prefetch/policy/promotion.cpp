@@ -6,8 +6,6 @@ namespace {
 // Exchanging far data for resident data: two transfers, remapping host memory, and a drain.
 constexpr double kTransfersPerSwap = 3;
 constexpr double kDrainNs = 200e3;
-// A read that takes this share of a whole transfer is not sparse.
-constexpr double kDenseShare = 0.8;
 
 }  // namespace
 

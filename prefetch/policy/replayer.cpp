@@ -6,6 +6,8 @@ namespace forefetch {
 namespace {
 
 constexpr std::size_t kRareUses = 4;
+// A wait of this share of the cycle separates two visits.
+constexpr Tick kWaitsPerCycle = 32;
 
 Tick Wrap(Tick position, Tick length) { return ((position % length) + length) % length; }
 
@@ -19,16 +21,50 @@ Replayer::Replayer(Plan plan) : plan_(std::move(plan)), follower_(plan_.cycle) {
   }
   for (std::size_t i = 0; i < plan_.absences.size(); ++i) {
     const Plan::Absence& absence = plan_.absences[i];
-    hints_.push_back({absence.evict_after, false, absence.due - absence.evict_after, absence.unit});
     hints_.push_back(
-        {absence.bring_after % length, true, absence.due - absence.bring_after, absence.unit});
+        {absence.evict_after, Move::Kind::kEvict, absence.due - absence.evict_after, absence.unit});
+    hints_.push_back({absence.bring_after % length, Move::Kind::kBring,
+                      absence.due - absence.bring_after, absence.unit});
     units_[absence.unit].absences.push_back(i);
   }
-  std::ranges::sort(hints_);
   for (auto& [id, unit] : units_) {
     std::ranges::sort(unit.absences, {},
                       [&](std::size_t i) { return plan_.absences[i].evict_after; });
   }
+  for (const Plan::Absence& absence : plan_.absences) AddCopyHint(absence);
+  std::ranges::sort(hints_);
+}
+
+// What an earlier visit wrote can be written back while the unit waits for its last one.
+void Replayer::AddCopyHint(const Plan::Absence& absence) {
+  if (absence.blank) return;
+  const Tick length = plan_.cycle.length;
+  const Unit& unit = units_.at(absence.unit);
+  auto use = std::ranges::lower_bound(unit.ticks, absence.evict_after);
+  Tick before = 0;
+  for (std::size_t i = 1; i < unit.ticks.size(); ++i) {
+    const Tick later = *use;
+    use = std::prev(use == unit.ticks.begin() ? unit.ticks.end() : use);
+    const Tick wait = Wrap(later - *use, length);
+    before += wait;
+    if (AwayFor(unit, *use) >= 0) return;
+    if (wait <= length / kWaitsPerCycle) continue;
+    hints_.push_back({*use, Move::Kind::kCopy, before, absence.unit});
+    return;
+  }
+}
+
+bool Replayer::Follow(std::span<const Use> uses) {
+  if (++launches_ - stranger_at_ > plan_.cycle.length && stranger_bytes_ > 0) {
+    strangers_.clear();
+    stranger_bytes_ = 0;
+  }
+  for (const Use& use : uses) {
+    if (use.evidence != Evidence::kArgument || units_.contains(use.unit)) continue;
+    stranger_at_ = launches_;
+    if (!outflanked() && strangers_.insert(use.unit).second) stranger_bytes_ += use.size;
+  }
+  return follower_.Step(uses);
 }
 
 void Replayer::CatchUp(std::span<const Use> history, Tick from, Tick to) {
@@ -104,11 +140,7 @@ void Replayer::MoveThrough(Moves& moves, Tick now, Tick position) {
     const Hint& hint = hints_[next_hint_];
     if (next_lap_ + hint.after > position) return;
     const Tick due = now + next_lap_ + hint.after + hint.until_due - follower_.position();
-    if (hint.is_bring) {
-      moves.Bring(hint.unit, due);
-    } else {
-      moves.Evict(hint.unit, due);
-    }
+    moves.list.push_back({hint.kind, hint.unit, due});
     ++next_hint_;
   }
 }

@@ -16,7 +16,7 @@ class Replayer {
   explicit Replayer(Plan plan);
 
   // Notes a launch. Returns true if the position jumped, after which `Reconcile` is needed.
-  bool Follow(std::span<const Use> uses) { return follower_.Step(uses); }
+  bool Follow(std::span<const Use> uses);
   // Notes the launches in [from, to), whose uses are among the sorted `history`.
   void CatchUp(std::span<const Use> history, Tick from, Tick to);
 
@@ -35,6 +35,9 @@ class Replayer {
   // fault no more, so the caller must enter them in the history itself.
   std::span<const Use> UnnamedUses() const;
 
+  // Whether the latest lap's worth of launches has used more that the plan lacks than it can spare.
+  bool outflanked() const { return stranger_bytes_ > plan_.slack / 2 + plan_.capacity / 256; }
+
   const Plan& plan() const { return plan_; }
   const Follower& follower() const { return follower_; }
   std::int64_t laps() const { return follower_.position() / plan_.cycle.length; }
@@ -42,7 +45,7 @@ class Replayer {
  private:
   struct Hint {
     Tick after;
-    bool is_bring;
+    Move::Kind kind;
     Tick until_due;
     UnitId unit;
 
@@ -54,6 +57,7 @@ class Replayer {
     Tick last_stray = -kNever;
   };
 
+  void AddCopyHint(const Plan::Absence& absence);
   void MoveThrough(Moves& moves, Tick now, Tick position);
   // For how many launches after `position` the unit has been away, or -1 if it is not.
   Tick AwayFor(const Unit& unit, Tick position) const;
@@ -66,6 +70,11 @@ class Replayer {
   absl::flat_hash_map<UnitId, Unit> units_;
   Tick next_lap_ = 0;  // With `next_hint_`, the first hint not yet given.
   std::size_t next_hint_ = 0;
+
+  Tick launches_ = 0;
+  Tick stranger_at_ = 0;
+  absl::flat_hash_set<UnitId> strangers_;
+  Bytes stranger_bytes_ = 0;
 };
 
 }  // namespace forefetch

@@ -48,6 +48,4 @@ class HostLedger {
 // Says, once, that a request is refused for want of host budget. CUDA's error names only the card.
 void ExplainOutOfMemory(Bytes request);
 
-constexpr Bytes Minus(Bytes from, Bytes amount) { return from > amount ? from - amount : 0; }
-
 }  // namespace forefetch

@@ -21,7 +21,14 @@ struct Access {
   Span span;
   Range extent;  // Because of which it is named.
   bool doubtful = false;
+  std::uint8_t scale = 0;  // See Use.
   Tick next_use = kNever;
+};
+
+// An address in a region that is too small to plan, where a kernel could store pointers.
+struct SmallAccess {
+  CUdeviceptr address;
+  Range region;
 };
 
 // A kernel launch, a copy or a memset.
@@ -32,6 +39,7 @@ struct Work {
   tracer::KernelId kernel_id = tracer::kNoKernel;
   CUstream stream = nullptr;
   std::span<const Access> accesses;
+  std::span<const SmallAccess> small_accesses;
 };
 
 // A policy's moves, by address. They never block, and carry only speed.
@@ -49,6 +57,8 @@ struct Directions {
   bool stand_down = false;
   bool new_plan = false;     // What `placed` lacks then belongs off the card.
   bool unseen_uses = false;  // The new plan has uses that only faults revealed.
+  bool improvised = false;   // Streaming begins or goes on with no plan. `placed` has the changes.
+  bool loading = false;      // See Moves.
   std::vector<Placed> placed;
   absl::InlinedVector<Hint, 8> hints;
 };
@@ -116,6 +126,8 @@ class DeviceEngine {
   virtual void Abandon(Span segments) = 0;
   // Something has named a freed tensor, so whatever is left of it must be kept.
   virtual void Spare(Span tensor) = 0;
+  // Under pressure only: a tensor in a region that is too small to plan has been made or dropped.
+  virtual void NoteSmallTensor(Range /*tensor*/, bool /*alive*/) {}
 
   // A launch's lease: they bracket the driver's call. `Release` follows only success.
   virtual CUresult Acquire(const Work& work) = 0;
@@ -129,6 +141,7 @@ class DeviceEngine {
   virtual Readings Read() const = 0;
   // Called on a launching thread.
   virtual Findings Inspect() = 0;
+  virtual Census Locate(std::span<const Span> units) = 0;
   // Whether any of it may be part of a plan.
   virtual bool Plannable(Span /*span*/) const { return true; }
   virtual void Direct(const Directions& directions) = 0;

@@ -10,6 +10,7 @@ namespace forefetch {
 namespace {
 
 constexpr std::uint64_t kLeastPatience = 16;
+constexpr std::uint64_t kLongStep = 4096;
 // A calm that outlasts this was no part of a step.
 constexpr std::uint64_t kMostPatience = 1 << 15;
 
@@ -30,7 +31,7 @@ void Pressure::Anticipate() {
   anticipated_ = true;
 }
 
-bool Pressure::Observe(bool fits) {
+bool Pressure::Observe(bool fits, bool easily) {
   if (!on_) return false;
   overflowed_ |= !fits;
   anticipated_ &= fits;
@@ -39,7 +40,7 @@ bool Pressure::Observe(bool fits) {
     return false;
   }
   if (!fits_since_) fits_since_ = Launches();
-  return Launches() - *fits_since_ >= patience_;
+  return Launches() - *fits_since_ >= std::max(patience_, easily || !overflowed_ ? 0 : kLongStep);
 }
 
 void Pressure::Lower() {

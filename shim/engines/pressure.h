@@ -24,8 +24,9 @@ class Pressure {
   // For a warm start: raises it until a launch has found that memory is short.
   void Anticipate();
 
-  // Returns whether memory has fitted for long enough. `Lower` or `Persist` then follows.
-  bool Observe(bool fits);
+  // Returns whether memory has fitted for long enough. `Lower` or `Persist` then follows. Unless it
+  // fits `easily`, that takes longer than most steps do.
+  bool Observe(bool fits, bool easily = true);
   void Lower();
   void Persist();
 

@@ -54,6 +54,11 @@
   ONE(ArrayCreate,                         _v2,   3020,  2, NeedRoom)             \
   ONE(Array3DCreate,                       _v2,   3020,  2, NeedRoom)             \
   ONE(MipmappedArrayCreate,                   ,   5000,  3, NeedRoom)             \
+  ONE(MemHostAlloc,                           ,   2020,  3, AllocateHost)         \
+  ONE(MemAllocHost,                        _v2,   3020,  2, AllocateHost)         \
+  ONE(MemHostRegister,                     _v2,   6050,  3, RegisterHost)         \
+  ONE(MemFreeHost,                            ,   2000,  1, ReleaseHost)          \
+  ONE(MemHostUnregister,                      ,   4000,  1, ReleaseHost)          \
   FOREFETCH_MANAGED_HOOKS(ONE)                                                    \
   /* Queries. */                                                                  \
   ONE(DeviceTotalMem,                      _v2,   3020,  2, GetTotalMemory)       \

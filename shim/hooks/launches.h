@@ -5,18 +5,22 @@
 
 namespace forefetch::hooks {
 
-inline CUresult LaunchKernel(const Call& call, CUfunction function, unsigned /*grid_x*/,
-                             unsigned /*grid_y*/, unsigned /*grid_z*/, unsigned /*block_x*/,
+inline CUresult LaunchKernel(const Call& call, CUfunction function, unsigned grid_x,
+                             unsigned grid_y, unsigned grid_z, unsigned /*block_x*/,
                              unsigned /*block_y*/, unsigned /*block_z*/, unsigned /*shared_bytes*/,
                              CUstream stream, void** parameters, void** extra = nullptr) {
-  return runtime::LaunchKernel({function, call.Resolve(stream), parameters, extra}, call.driver);
+  return runtime::LaunchKernel(
+      {function, call.Resolve(stream), parameters, extra, std::uint64_t{grid_x} * grid_y * grid_z},
+      call.driver);
 }
 
 inline CUresult LaunchKernelEx(const Call& call, const CUlaunchConfig* config, CUfunction function,
                                void** parameters, void** extra) {
   if (config == nullptr) return call.driver();
-  return runtime::LaunchKernel({function, call.Resolve(config->hStream), parameters, extra},
-                               call.driver);
+  return runtime::LaunchKernel(
+      {function, call.Resolve(config->hStream), parameters, extra,
+       std::uint64_t{config->gridDimX} * config->gridDimY * config->gridDimZ},
+      call.driver);
 }
 
 // Each kernel may read any device's memory, so its arguments count as escaped.

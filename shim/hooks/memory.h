@@ -42,6 +42,19 @@ inline CUresult ObserveManaged(const Call& call, CUdeviceptr* address, std::size
   return runtime::ObserveManaged(address, size, call.driver);
 }
 
+CUresult AllocateHost(const Call& call, void** address, std::size_t size, auto... /*flags*/) {
+  return runtime::PinHostMemory(address, size, call.driver);
+}
+
+inline CUresult RegisterHost(const Call& call, void* address, std::size_t size,
+                             unsigned /*flags*/) {
+  return runtime::PinHostMemory(&address, size, call.driver);
+}
+
+inline CUresult ReleaseHost(const Call& call, void* address) {
+  return runtime::UnpinHostMemory(address, call.driver);
+}
+
 inline CUresult Free(const Call& call, CUdeviceptr address) {
   return runtime::Free(address, call.driver);
 }

@@ -57,6 +57,7 @@ void ArgumentScanner::Scan(const Kernel& kernel, const void* bytes, std::size_t 
     CUdeviceptr word = 0;
     std::memcpy(&word, static_cast<const char*>(bytes) + at, kWord);
     if (regions_.MayHold(word)) Consider(kernel, word, (offset + at) / kWord);
+    if (host_ != nullptr && host_->MayHold(word)) host_addresses_.push_back(word);
   }
 }
 

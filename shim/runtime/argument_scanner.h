@@ -4,6 +4,7 @@
 #include <span>
 
 #include "absl/container/inlined_vector.h"
+#include "shim/memory/host_buffers.h"
 #include "shim/memory/region_map.h"
 #include "shim/runtime/kernel_table.h"
 #include "shim/runtime/runtime.h"
@@ -23,7 +24,8 @@ struct Mention {
 // tensor that is named is spared from then on.
 class ArgumentScanner {
  public:
-  explicit ArgumentScanner(const RegionMap& regions) : regions_(regions) {}
+  explicit ArgumentScanner(const RegionMap& regions, const HostBuffers* host = nullptr)
+      : regions_(regions), host_(host) {}
 
   // False if the arguments cannot be read at all.
   bool AddArguments(const Kernel& kernel, const runtime::Launch& launch);
@@ -32,6 +34,8 @@ class ArgumentScanner {
   void AddEverything();
 
   std::span<const Mention> mentions() const { return mentions_; }
+  // The words that may point into pinned host memory.
+  std::span<const CUdeviceptr> host_addresses() const { return host_addresses_; }
 
  private:
   // `offset` is where these bytes lie among the kernel's arguments.
@@ -41,6 +45,8 @@ class ArgumentScanner {
   void Add(const RegionMap::Entry& entry, Range named, Range extent, bool doubtful);
 
   const RegionMap& regions_;
+  const HostBuffers* host_;
+  absl::InlinedVector<CUdeviceptr, 2> host_addresses_;
   absl::InlinedVector<Mention, 8> mentions_;
 };
 

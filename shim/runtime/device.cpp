@@ -98,7 +98,10 @@ CUresult Device::Create(Bytes size, Bytes requested, CUdeviceptr& address) {
     region.identity = identities_.Take(size);
   }
   // A loader's warm-up block is dropped unused, so pinning memory for it would be wasted.
-  const bool may_defer = IsBulky(size, granularity().budget) && process_.ExpectsTensors();
+  const bool bulky = IsBulky(size, granularity().budget);
+  const bool may_defer = bulky && process_.ExpectsTensors();
+  if (Gate().Has(LaunchGate::kPressure) && granularity().Plans(size) && !bulky)
+    steering_.MakeWay(RoundUp(size, Granularity::kPage));
   if (const CUresult result = engine_->Allocate(region, may_defer); result != CUDA_SUCCESS) {
     const absl::MutexLock lock(&mutex_);
     identities_.Return(region.identity);

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "shim/memory/reuse_cache.h"
+#include "shim/runtime/kernel_timer.h"
 #include "shim/runtime/steering.h"
 
 namespace forefetch {
@@ -62,6 +63,7 @@ class Device : public std::enable_shared_from_this<Device> {
   const Granularity& granularity() const { return setup_.granularity; }
   DeviceEngine& engine() const { return *engine_; }
   Steering& steering() { return steering_; }
+  KernelTimer& timer() { return timer_; }
 
  private:
   CUresult Create(Bytes size, Bytes requested, CUdeviceptr& address);
@@ -82,6 +84,7 @@ class Device : public std::enable_shared_from_this<Device> {
   const EngineSetup setup_;
   const std::unique_ptr<DeviceEngine> engine_;
   Steering steering_;
+  KernelTimer timer_;
   std::atomic<bool> context_kept_ = false;
   std::atomic<bool> carves_only_bulky_ = false;
 

@@ -54,24 +54,19 @@ CUresult Hold(const Holder& holder, CUstream stream, DriverCall call,
   });
 }
 
-}  // namespace
-
-CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream) {
-  const Bytes size = transfer.source.size;
-  if (size < sizeof(CUdeviceptr) || !IsReadableHostMemory(process, transfer)) return CUDA_SUCCESS;
-  const auto* bytes = reinterpret_cast<const char*>(transfer.source.address);
-  Bytes end = size <= kAlwaysSearched ? size : kSearchedBeginning;
+// Keeps what the words of host memory point to, from `first` on, for as long as its region lasts.
+CUresult EscapeWords(Process& process, Range host, Bytes first, CUstream stream) {
+  const auto* bytes = reinterpret_cast<const char*>(host.address);
+  Bytes end = host.size <= kAlwaysSearched ? host.size : kSearchedBeginning;
   Range kept;
-  // Words are aligned where they land.
-  for (Bytes at = -transfer.destination.address % sizeof(CUdeviceptr);
-       at + sizeof(CUdeviceptr) <= end; at += sizeof(CUdeviceptr)) {
+  for (Bytes at = first; at + sizeof(CUdeviceptr) <= end; at += sizeof(CUdeviceptr)) {
     CUdeviceptr word = 0;
     std::memcpy(&word, bytes + at, sizeof word);
     if (!process.regions().MayHold(word) || kept.Holds(word)) continue;
     ArgumentScanner scanner(process.regions());
     scanner.AddRange({word, 0});
     for (const Mention& mention : scanner.mentions()) {
-      end = size;
+      end = host.size;
       kept = mention.extent;
       Lease lease;
       const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream));
@@ -80,6 +75,43 @@ CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUst
     }
   }
   return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream) {
+  if (transfer.source.size < sizeof(CUdeviceptr) || !IsReadableHostMemory(process, transfer))
+    return CUDA_SUCCESS;
+  // Words are aligned where they land.
+  return EscapeWords(process, transfer.source, -transfer.destination.address % sizeof(CUdeviceptr),
+                     stream);
+}
+
+CUresult EscapeHostTable(Process& process, CUdeviceptr address, CUstream stream) {
+  CUresult result = CUDA_SUCCESS;
+  process.host_buffers().Read(address, [&](Range buffer) {
+    if (buffer.size > kAlwaysSearched) buffer = {address, buffer.end() - address};
+    result = EscapeWords(process, buffer, -buffer.address % sizeof(CUdeviceptr), stream);
+  });
+  return result;
+}
+
+CUresult PinHostMemory(void* const* address, std::size_t size, DriverCall call) noexcept {
+  const CUresult result = call();
+  Process* process = Process::Get();
+  if (result == CUDA_SUCCESS && process != nullptr && process->engine() == EngineKind::kPinned) {
+    Attempt([&] {
+      process->host_buffers().Add({reinterpret_cast<CUdeviceptr>(*address), size},
+                                  ContextOf(CU_STREAM_LEGACY));
+    });
+  }
+  return result;
+}
+
+CUresult UnpinHostMemory(const void* address, DriverCall call) noexcept {
+  if (Process* process = Process::Get())
+    Attempt([&] { process->host_buffers().Remove(reinterpret_cast<CUdeviceptr>(address)); });
+  return call();
 }
 
 CUresult Escape(std::span<const Range> ranges, const Holder& holder, DriverCall call) noexcept {

@@ -9,5 +9,7 @@ namespace forefetch::runtime {
 // An address that is copied to the device can be followed there at any time, so what it names is
 // kept for good. Call it only once the driver has accepted the copy.
 CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream);
+// The same for the pinned host memory at an address that a kernel is given.
+CUresult EscapeHostTable(Process& process, CUdeviceptr address, CUstream stream);
 
 }  // namespace forefetch::runtime

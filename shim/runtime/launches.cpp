@@ -21,7 +21,8 @@ Process* PinnedProcess() {
 // Said at once, since the program may abort on this error.
 CUresult Explained(CUresult result) {
   if (result == CUDA_ERROR_ILLEGAL_ADDRESS && PinnedProcess() != nullptr &&
-      ProcessCounters().plans > 0) {
+      ProcessCounters().plans + ProcessCounters().prefetches + ProcessCounters().bytes_to_host >
+          0) {
     pinned::ExplainIllegalAddress();
   }
   return result;

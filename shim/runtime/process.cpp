@@ -258,6 +258,7 @@ std::vector<CUcontext> Process::PeersOf(CUcontext owner) const {
 
 void Process::DropDevice(CUcontext context) {
   kernels_.ForgetHandles();
+  host_buffers_.RemoveAll(context);
   std::shared_ptr<Device> dropped;
   {
     const absl::MutexLock lock(&mutex_);

@@ -11,6 +11,7 @@
 #include "prefetch/recorded/recorded_run.h"
 #include "shim/cuda/launch_gate.h"
 #include "shim/engines/budget.h"
+#include "shim/memory/host_buffers.h"
 #include "shim/memory/region_map.h"
 #include "shim/runtime/captures.h"
 #include "shim/runtime/device.h"
@@ -36,6 +37,7 @@ class Process {
                     options_.gpu_budget ? options_.gpu_budget->Resolve(card_bytes) : card_bytes);
   }
   RegionMap& regions() { return regions_; }
+  HostBuffers& host_buffers() { return host_buffers_; }
   KernelTable& kernels() { return kernels_; }
   LeaseBook& leases() { return leases_; }
   Captures& captures() { return captures_; }
@@ -86,6 +88,7 @@ class Process {
   HostLedger ledger_;
   Quota host_copies_;  // See ManagedEngine.
   RegionMap regions_;
+  HostBuffers host_buffers_;
   KernelTable kernels_;
   LeaseBook leases_;
   Captures captures_;

@@ -50,6 +50,7 @@ CUresult ReleasePrimaryContext(CUdevice device, DriverCall call) noexcept {
     CUcontext context = PrimaryContext(device);
     const std::shared_ptr<Device> ours = process.FindDevice(context);
     if (ours != nullptr && ours->KeepContext()) Cuda().DevicePrimaryCtxRetain(&context, device);
+    if (ours == nullptr) process.host_buffers().RemoveAll(context);
   });
   return call();
 }

@@ -38,6 +38,10 @@ void ReportTensor(CUdeviceptr address, std::int64_t size) noexcept;
 // Managed memory that the program allocates by itself: recorded, never redirected.
 CUresult ObserveManaged(CUdeviceptr* address, std::size_t size, DriverCall call) noexcept;
 
+// Pinned host memory, which kernels can read and which may therefore hold a table of pointers.
+CUresult PinHostMemory(void* const* address, std::size_t size, DriverCall call) noexcept;
+CUresult UnpinHostMemory(const void* address, DriverCall call) noexcept;
+
 // What the program asks of its pools holds for the memory that forefetch keeps in their place.
 CUresult TrimPool(Bytes keep, DriverCall call) noexcept;
 CUresult SetReleaseThreshold(Bytes bytes, DriverCall call) noexcept;
@@ -61,6 +65,7 @@ struct Launch {
   CUstream stream;
   void** parameters;
   void** extra;
+  std::uint64_t blocks = 0;  // In its grid.
 };
 CUresult LaunchKernel(const Launch& launch, DriverCall call) noexcept;
 CUresult LaunchGraph(CUstream stream, DriverCall call) noexcept;

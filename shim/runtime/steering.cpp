@@ -7,12 +7,25 @@
 
 namespace forefetch {
 
+Steering::Steering(DeviceEngine& engine, const Granularity& granularity, Pilot::Setup setup)
+    : engine_(engine), granularity_(granularity), pilot_(WithCensus(std::move(setup))) {}
+
+Pilot::Setup Steering::WithCensus(Pilot::Setup setup) {
+  setup.take_census = [this](std::span<const UnitId> ids) {
+    std::vector<Span> spans;
+    spans.reserve(ids.size());
+    for (const UnitId id : ids) spans.push_back(units_.Find(id).value_or(UnitMap::Unit()).span);
+    return engine_.Locate(spans);
+  };
+  return setup;
+}
+
 void Steering::Add(const Region& region) {
   if (!granularity_.Plans(region.size())) return;
   const absl::MutexLock lock(&mutex_);
   Directions directions;
   for (const UnitMap::Unit& unit : units_.Add(region, granularity_)) {
-    pilot_.OnAllocate(unit.id);
+    pilot_.OnAllocate(unit.id, unit.span.range.size);
     if (const auto it = placements_.find(unit.id); it != placements_.end())
       directions.placed.push_back({unit.span, it->second});
   }
@@ -25,10 +38,28 @@ void Steering::Remove(const Region& region) {
   for (const UnitMap::Unit& unit : units_.Remove(region)) pilot_.OnFree(unit.id);
 }
 
-Tick Steering::BeforeLaunch(KernelKey kernel, std::span<Need> needs) {
+void Steering::Abandon(Range segments) {
+  const absl::MutexLock lock(&mutex_);
+  for (CUdeviceptr address = segments.address; address < segments.end();) {
+    const std::optional<UnitMap::Unit> unit = units_.At(address);
+    if (!unit) return;
+    const Range range = unit->span.range;
+    if (range.address >= segments.address &&
+        range.end() <= RoundUp(segments.end(), Granularity::kPage))
+      pilot_.OnDeath(unit->id);
+    address = range.end();
+  }
+}
+
+void Steering::MakeWay(Bytes size) {
+  const absl::MutexLock lock(&mutex_);
+  Make(pilot_.MakeWay(size, engine_.Read()));
+}
+
+Tick Steering::BeforeLaunch(KernelKey kernel, double ns, std::span<Need> needs) {
   const absl::MutexLock lock(&mutex_);
   const Tick tick = pilot_.now();
-  Make(pilot_.BeforeLaunch(kernel, needs, engine_.Read()));
+  Make(pilot_.BeforeLaunch(kernel, ns, needs, engine_.Read()));
   return tick;
 }
 
@@ -67,9 +98,14 @@ void Steering::Stop() {
 
 void Steering::Make(const Moves& moves) {
   if (moves.empty()) return;
-  Directions directions{.stand_down = moves.stand_down};
+  Directions directions{
+      .stand_down = moves.stand_down, .improvised = moves.improvised, .loading = moves.loading};
   if (moves.stand_down || moves.plan != nullptr) placements_.clear();
   if (moves.plan != nullptr) TakeUp(*moves.plan, directions);
+  for (const auto& [id, placement] : moves.placed) {
+    if (const std::optional<UnitMap::Unit> unit = units_.Find(id))
+      directions.placed.push_back({unit->span, placement});
+  }
   for (const Move& move : moves.list) {
     if (const std::optional<UnitMap::Unit> unit = units_.Find(move.unit))
       directions.hints.push_back({move.kind, unit->span, move.due});

@@ -12,15 +12,19 @@ namespace forefetch {
 // Thread-safe. Its lock keeps the engine's moves in the order in which the pilot gave them.
 class Steering {
  public:
-  Steering(DeviceEngine& engine, const Granularity& granularity, Pilot::Setup setup)
-      : engine_(engine), granularity_(granularity), pilot_(std::move(setup)) {}
+  Steering(DeviceEngine& engine, const Granularity& granularity, Pilot::Setup setup);
 
   // Neither makes a CUDA call. A region that is carved up is removed, and added again.
   void Add(const Region& region) ABSL_LOCKS_EXCLUDED(mutex_);
   void Remove(const Region& region) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // The allocator has taken back these whole segments. It makes no CUDA call either.
+  void Abandon(Range segments) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Before a region of that size is allocated.
+  void MakeWay(Bytes size) ABSL_LOCKS_EXCLUDED(mutex_);
+
   // Bracket each launch. The first returns the launch's tick.
-  Tick BeforeLaunch(KernelKey kernel, std::span<Need> needs) ABSL_LOCKS_EXCLUDED(mutex_);
+  Tick BeforeLaunch(KernelKey kernel, double ns, std::span<Need> needs) ABSL_LOCKS_EXCLUDED(mutex_);
   void AfterLaunch(Tick tick) ABSL_LOCKS_EXCLUDED(mutex_);
   // After a free, which may have ended the pressure.
   void Reconsider() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -34,6 +38,7 @@ class Steering {
   void Make(const Moves& moves) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeUp(const Plan& plan, Directions& directions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Survey TakeSurvey();
+  Pilot::Setup WithCensus(Pilot::Setup setup);
 
   DeviceEngine& engine_;
   const Granularity granularity_;

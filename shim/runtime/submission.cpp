@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "shim/runtime/escapes.h"
 #include "shim/runtime/guard.h"
 #include "tracer/cupti/clock.h"
 #include "tracer/record/recorder.h"
@@ -12,6 +13,8 @@ namespace {
 
 // Beyond this many, a unit that is named twice is simply listed twice.
 constexpr std::size_t kMostUnitsCompared = 64;
+// Copies and memsets are not timed. Most are small, and one across the link hides no transfer.
+constexpr double kUntimedNs = 1000;
 
 }  // namespace
 
@@ -21,6 +24,7 @@ void Submission::AddArguments(const runtime::Launch& launch) {
   const std::shared_ptr<const Kernel> kernel = process_.kernels().Find(launch.function);
   work_.kernel = kernel->key;
   work_.kernel_id = kernel->id;
+  blocks_ = launch.blocks;
   if (scanner_.AddArguments(*kernel, launch)) return;
   if (process_.engine() == EngineKind::kPinned) {
     FOREFETCH_WARN_ONCE("cannot read a kernel's arguments, so all memory is mapped for it");
@@ -38,6 +42,8 @@ CUresult Submission::KeepAll(Lease& lease) const {
 
 void Submission::AddUnits(const Mention& mention) {
   const Region& region = mention.entry.region;
+  if (kind_ == tracer::LaunchKind::kKernel && !device_->granularity().Plans(region.size()))
+    small_accesses_.push_back({region.address + mention.offset, region.range()});
   const auto add = [&](const Granularity::Piece& piece) {
     const Range range{region.address + piece.offset, piece.size};
     const bool carved = region.identity.carved;
@@ -75,6 +81,23 @@ CUresult Submission::Gather() {
   return CUDA_SUCCESS;
 }
 
+void Submission::NoteScales() {
+  Bytes named = 0;
+  Range previous;
+  for (const Access& access : accesses_) {
+    if (!access.doubtful && std::exchange(previous, access.extent) != access.extent)
+      named += access.extent.size;
+  }
+  for (std::size_t i = 0; i < accesses_.size(); ++i) {
+    Access& access = accesses_[i];
+    needs_[i].scale = access.scale = Use::ScaleOf(Minus(named, access.extent.size));
+  }
+  if (kind_ == tracer::LaunchKind::kKernel && Gate().Has(LaunchGate::kPressure) &&
+      !Gate().Has(LaunchGate::kCapturing)) {
+    shape_ = KernelTimer::ShapeOf(work_.kernel, blocks_, named);
+  }
+}
+
 void Submission::ConsultPolicy() {
   std::size_t plannable = 0;
   for (std::size_t i = 0; i < needs_.size(); ++i) {
@@ -83,13 +106,19 @@ void Submission::ConsultPolicy() {
     std::rotate(accesses_.begin() + plannable, accesses_.begin() + i, accesses_.begin() + i + 1);
     ++plannable;
   }
-  work_.tick = device_->steering().BeforeLaunch(work_.kernel, std::span(needs_).first(plannable));
+  const double ns = shape_ != 0 ? device_->timer().Estimate(shape_) : kUntimedNs;
+  work_.tick =
+      device_->steering().BeforeLaunch(work_.kernel, ns, std::span(needs_).first(plannable));
   for (std::size_t i = 0; i < plannable; ++i) accesses_[i].next_use = needs_[i].next_use;
 }
 
 CUresult Submission::Begin() {
   const SpareCaptures spare;
   process_.leases().Collect();
+  for (const CUdeviceptr address : scanner_.host_addresses()) {
+    const CUresult result = runtime::EscapeHostTable(process_, address, stream_);
+    if (result != CUDA_SUCCESS) return result;
+  }
   if (Gate().Has(LaunchGate::kCapturing) && IsCapturing(stream_).value_or(true)) {
     Lease lease;
     const CUresult result = KeepAll(lease);
@@ -105,15 +134,18 @@ CUresult Submission::Begin() {
     device_ = nullptr;
   }
   if (const CUresult result = Gather(); result != CUDA_SUCCESS) return result;
+  NoteScales();
   work_.tick = static_cast<Tick>(process_.next_launch());
   if (device_ != nullptr && !process_.options().no_replay) ConsultPolicy();
   work_.index = process_.NewLaunchIndex();
   work_.stream = stream_;
   work_.accesses = accesses_;
+  work_.small_accesses = small_accesses_;
   if (device_ != nullptr) {
     if (const CUresult result = device_->engine().Acquire(work_); result != CUDA_SUCCESS)
       return result;
     acquired_ = true;
+    if (shape_ != 0) began_ = device_->timer().Begin(shape_, stream_);
   }
   const std::uint64_t stall_ns = Minus(tracer::Now(), began_ns);
   ProcessCounters().stall_ns += stall_ns;
@@ -125,6 +157,7 @@ Submission::~Submission() {
   if (!acquired_) return;
   Attempt([&] {
     const SpareCaptures spare;
+    if (began_) Attempt([&] { device_->timer().End(shape_, stream_, *began_); });
     device_->engine().Release(work_);
     if (!process_.options().no_replay) device_->steering().AfterLaunch(work_.tick);
   });

@@ -13,7 +13,10 @@ namespace forefetch {
 class Submission {
  public:
   Submission(Process& process, tracer::LaunchKind kind, CUstream stream)
-      : process_(process), kind_(kind), stream_(stream), scanner_(process.regions()) {}
+      : process_(process),
+        kind_(kind),
+        stream_(stream),
+        scanner_(process.regions(), &process.host_buffers()) {}
   Submission(const Submission&) = delete;
   Submission& operator=(const Submission&) = delete;
   // Ends the launch's lease. The work has been issued by now, so no failure may reach the program.
@@ -32,6 +35,7 @@ class Submission {
  private:
   CUresult Gather();
   void AddUnits(const Mention& mention);
+  void NoteScales();
   void ConsultPolicy();
   void Record(std::uint64_t began_ns, std::uint64_t stall_ns) const;
 
@@ -44,8 +48,12 @@ class Submission {
   // The same units, for the policy and for the engine.
   absl::InlinedVector<Need, 8> needs_;
   absl::InlinedVector<Access, 8> accesses_;
+  absl::InlinedVector<SmallAccess, 8> small_accesses_;
   Lease elsewhere_;  // On other contexts' memory that may be named by chance.
   Work work_;
+  std::uint64_t blocks_ = 0;
+  KernelTimer::Shape shape_ = 0;  // 0 if it is not timed.
+  std::optional<Event> began_;
 };
 
 }  // namespace forefetch

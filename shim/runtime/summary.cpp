@@ -59,6 +59,11 @@ std::string DescribeReplay(const Counters& counters) {
   if (counters.peak_host_bytes == 0 && counters.peak_allocated_bytes <= counters.gpu_budget) {
     return "everything fitted on the GPU, so there was nothing to replay";
   }
+  if (counters.prefetches > 0) {
+    return absl::StrCat(
+        "streamed without a cycle: ", Count(counters.prefetches, "prefetch", "prefetches"), ", ",
+        Count(counters.misses, "miss", "misses"));
+  }
   return ProcessOptions().no_replay ? "replay was turned off" : "replay did not take hold";
 }
 

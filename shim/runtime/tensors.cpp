@@ -42,7 +42,10 @@ void Device::DropTensor(const Region& region, Range tensor) {
   const std::optional<Range> dead =
       process_.regions().KillTensor(region, tensor, granularity().SegmentSize(region.size()));
   if (!dead) return;
-  if (dead->size > 0) engine_->Abandon({region.id, *dead});
+  if (dead->size > 0) {
+    engine_->Abandon({region.id, *dead});
+    if (Gate().Has(LaunchGate::kPressure)) steering_.Abandon(*dead);
+  }
   if (tracer::Recording())
     tracer::Record(tracer::TensorFree{tracer::Now(), region.id, tensor.address - region.address});
 }
@@ -55,20 +58,26 @@ void Device::Touch(const Region& region, Range range) {
 
 void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
   Process* process = Process::Get();
-  if (process == nullptr || !process->regions().MayHoldLarge(address)) return;
+  if (process == nullptr) return;
+  const bool pressed = Gate().Has(LaunchGate::kPressure);
+  if (!pressed && !process->regions().MayHoldLarge(address)) return;
   // Without the hooks, nothing shows which tensors a graph holds.
   if (!process->hooked() || size == 0) return;
   process->NoteTensorReport();
   const auto report = [&] {
-    const std::optional<RegionMap::Entry> entry = process->regions().FindLarge(address);
+    RegionMap& regions = process->regions();
+    const auto entry = pressed ? regions.Find(address) : regions.FindLarge(address);
     if (!entry || !entry->owner) return;
-    if (size > 0) {
-      entry->owner->AddTensor(entry->region, {address, static_cast<Bytes>(size)});
+    const Range tensor{address, static_cast<Bytes>(std::abs(size))};
+    if (entry->region.size() <= Granularity::kPage) {
+      entry->owner->engine().NoteSmallTensor(tensor, size > 0);
+    } else if (size > 0) {
+      entry->owner->AddTensor(entry->region, tensor);
     } else {
-      entry->owner->DropTensor(entry->region, {address, -static_cast<Bytes>(size)});
+      entry->owner->DropTensor(entry->region, tensor);
     }
   };
-  if (Gate().Has(LaunchGate::kPressure)) {
+  if (pressed) {
     WithCleanStack([&] { Attempt(report); });
   } else {
     Attempt(report);

@@ -161,15 +161,14 @@ void OwnFault() {
   std::printf("%d\n", cudaFree(model.layers[0].data));
 }
 
-// No thread can start after so many launches of the loop; with -1, none ever could.
-template <int kLaunches>
+// No thread can start once so many layers have been loaded.
+template <Word kLayers>
 void NoMoreThreads() {
-  if (kLaunches < 0) Expect(ForbidThreads());
-  const Model model;
-  for (int launch = 0; launch < 200; ++launch) {
-    if (launch == kLaunches) Expect(ForbidThreads());
-    model.Read(model.layers[launch % model.layers.size()]);
-  }
+  const Model model(nullptr, Model::kLayers, [](Word seed) {
+    if (seed == kLayers + 1) Expect(ForbidThreads());
+    return NewBuffer(Model::kLayerBytes, seed);
+  });
+  model.Run(14);
   model.PrintEveryByte();
 }
 
@@ -229,7 +228,7 @@ int main(int argc, char** argv) {
                       {"own-context", OwnContext},
                       {"exit-with-live-threads", ExitWithLiveThreads},
                       {"own-fault", OwnFault},
-                      {"no-threads", NoMoreThreads<-1>},
-                      {"no-threads-to-move", NoMoreThreads<14>},
+                      {"no-threads", NoMoreThreads<0>},
+                      {"no-thread-to-learn", NoMoreThreads<12>},
                       {"tolerant", Tolerant}});
 }

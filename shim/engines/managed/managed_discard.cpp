@@ -18,6 +18,7 @@ void ManagedEngine::Revive(Span tensor) {
   has_tensors_ = true;
   const Bytes discarded = table_.BytesAt(Whereabouts::kDiscarded);
   table_.Revive(tensor);
+  table_.NoteExtent(tensor, tensor.range.size > setup_.granularity.largest);
   if (table_.BytesAt(Whereabouts::kDiscarded) == discarded) return;
   wants_room_ = true;
   Reckon();
@@ -103,7 +104,8 @@ void ManagedEngine::Reckon() {
 }
 
 void ManagedEngine::Relax() {
-  if (!pressure_.Observe(host_share_ == 0)) return;
+  if (!pressure_.Observe(host_share_ == 0, device_share_ <= allowance_ / 2 || RoomOnCard() > 0))
+    return;
   pressure_.Lower();
   giving_back_ = true;
   StandDown();

@@ -80,7 +80,10 @@ CUresult ManagedEngine::Allocate(Region& region, bool /*may_defer*/) {
   }
   region.address = *address;
   giving_back_ &= !large;
-  if (large) table_.Add(region, setup_.granularity.SegmentSize(region.size()), now_);
+  if (large) {
+    table_.Add(region, setup_.granularity.SegmentSize(region.size()), now_);
+    table_.NoteExtent(region.span(), region.size() > setup_.granularity.largest);
+  }
 
   if (host_share_ > 0 && device_share_ > ledger_.left()) {
     FOREFETCH_WARN_ONCE(
@@ -171,7 +174,30 @@ Bytes ManagedEngine::Capacity() const {
 
 Readings ManagedEngine::Read() const {
   const absl::MutexLock lock(&mutex_);
-  return {Capacity(), missed_, pressure_.on(), pressure_.on() && host_share_ > 0};
+  return {.capacity = Capacity(),
+          .missed = missed_,
+          .pressed = pressure_.on(),
+          .plannable = pressure_.on() && host_share_ > 0,
+          .live = segment_bytes_ - table_.freed_bytes(),
+          .steerable = !stopped_ && table_.vague_bytes() <= Capacity() / 4};
+}
+
+Census ManagedEngine::Locate(std::span<const Span> units) {
+  const absl::MutexLock lock(&mutex_);
+  Census census{.standings = {}, .link_bytes_per_ns = kManagedTraits.costs.link_bytes_per_ns};
+  census.standings.reserve(units.size());
+  for (const Span& unit : units) {
+    Standing& standing = census.standings.emplace_back(Standing{.present = true, .copied = true});
+    for (const Segment* segment : table_.In(unit)) {
+      const Whereabouts where = segment->whereabouts();
+      const bool discarded = where == Whereabouts::kDiscarded;
+      standing.held += discarded || where == Whereabouts::kHost ? 0 : segment->range.size;
+      standing.live += discarded || segment->dead() ? 0 : segment->range.size;
+      standing.present &= where == Whereabouts::kCard;
+      standing.stuck |= segment->vague();
+    }
+  }
+  return census;
 }
 
 void ManagedEngine::AnticipatePressure() {

@@ -36,6 +36,7 @@ class ManagedEngine final : public DeviceEngine {
   void CountForeign(std::int64_t bytes) override;
   Readings Read() const override;
   Findings Inspect() override;
+  Census Locate(std::span<const Span> units) override;
   void AnticipatePressure() override;
   void SetCapturing(bool capturing) override;
   void ForgetStream(CUstream stream) override;
@@ -128,6 +129,7 @@ class ManagedEngine final : public DeviceEngine {
   bool attributing_ ABSL_GUARDED_BY(mutex_) = false;
   bool capturing_ ABSL_GUARDED_BY(mutex_) = false;
   bool planned_ ABSL_GUARDED_BY(mutex_) = false;
+  bool improvised_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 
   std::vector<Segment*> leaving_ ABSL_GUARDED_BY(mutex_);  // Hinted, and not yet flushed.

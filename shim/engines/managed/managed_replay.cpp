@@ -35,14 +35,16 @@ void ForEachBatch(const std::vector<Range>& ranges, auto emit) {
 void ManagedEngine::Direct(const Directions& directions) {
   const absl::MutexLock lock(&mutex_);
   if (stopped_ || !pressure_.on()) return;
-  if (directions.stand_down) StandDown();
+  if (directions.stand_down && !directions.improvised) StandDown();
+  improvised_ = !directions.new_plan && (improvised_ || directions.improvised);
   if (directions.new_plan) table_.ForEach([](Segment& segment) { segment.planned = false; });
   for (const Directions::Placed& placed : directions.placed) {
-    for (Segment* segment : table_.In(placed.span)) segment->planned = true;
+    for (Segment* segment : table_.In(placed.span)) segment->planned = !improvised_;
   }
-  if (directions.new_plan) Arrange(directions);
+  if (directions.new_plan || (directions.improvised && !planned_)) Arrange(directions);
   if (!replaying()) return;
   for (const auto& [kind, span, due] : directions.hints) {
+    if (kind == Move::Kind::kCopy) continue;  // The driver writes back whatever it evicts.
     for (Segment* segment : table_.In(span)) {
       segment->outlook.Expect(due);
       if (kind == Move::Kind::kBring) {
@@ -68,7 +70,7 @@ void ManagedEngine::Arrange(const Directions& directions) {
     mutex_.AssertHeld();
     if (segment.whereabouts() == Whereabouts::kDiscarded) return;
     if (!tracked) table_.Locate(segment, Whereabouts::kUnknown);
-    if (!segment.planned && !capturing_) QueueEviction(segment);
+    if (directions.new_plan && !segment.planned && !capturing_) QueueEviction(segment);
   });
 }
 
@@ -82,6 +84,13 @@ void ManagedEngine::StandDown() {
 void ManagedEngine::QueueEviction(Segment& segment) {
   const Whereabouts whereabouts = segment.whereabouts();
   if (whereabouts == Whereabouts::kHost || whereabouts == Whereabouts::kDiscarded) return;
+  // A plan says that it will be wanted again, but otherwise a discard is all that it needs.
+  if (improvised_ && may_discard_ && segment.dead() &&
+      std::ranges::count(arriving_, &segment) == 0) {
+    table_.Locate(segment, Whereabouts::kUnknown);
+    wants_room_ = true;
+    return;
+  }
   // Evictions go out first, which would undo the order of these two hints.
   if (whereabouts == Whereabouts::kCard && std::erase(arriving_, &segment) == 0 &&
       keeps_resident_set() && !options_.read_mostly) {
@@ -246,7 +255,7 @@ std::vector<Ticket> ManagedEngine::Prepare(const Work& work) {
   });
   // What is due but not named is reached through stored pointers.
   for (; !arrivals_.empty() && arrivals_.front().due <= now; arrivals_.pop_front()) {
-    tickets.push_back(arrivals_.front().ticket);
+    if (!improvised_) tickets.push_back(arrivals_.front().ticket);
   }
   return tickets;
 }
@@ -259,7 +268,8 @@ CUresult ManagedEngine::Acquire(const Work& work) {
     clock_.Note(work.index, work.tick);
     table_.BeginLaunch(work);
     if (has_tensors_) Reckon();
-    if (std::exchange(wants_room_, false) && host_share_ > 0 && !planned_) SweepForRoom();
+    if (std::exchange(wants_room_, false) && host_share_ > 0 && (!planned_ || improvised_))
+      SweepForRoom();
     Relax();
     // Without tensors only allocations change the pressure, and this may be a callback of CUPTI's.
     if (has_tensors_) UpdateAttribution();

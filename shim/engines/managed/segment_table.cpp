@@ -25,6 +25,8 @@ void SegmentTable::Add(const Region& region, Bytes segment_size, Tick now) {
 void SegmentTable::Remove(Span region) {
   for (const Segment* segment : In(region)) {
     bytes_[Index(segment->whereabouts_)] -= segment->range.size;
+    vague_bytes_ -= segment->vague_ ? segment->range.size : 0;
+    freed_bytes_ -= segment->vitals_.died() ? segment->range.size : 0;
     segments_.erase(segment->range.end());
   }
   Invariant(!segments_.empty() || bytes_ == decltype(bytes_){}, "the totals match the segments");
@@ -54,8 +56,20 @@ void SegmentTable::Locate(Segment& segment, Whereabouts whereabouts) {
   if (whereabouts == Whereabouts::kHost && segment.dead()) horizon_.Watch();
 }
 
-void SegmentTable::Live(Segment& segment) {
+void SegmentTable::NoteExtent(Span extent, bool vague) {
+  for (Segment* segment : In(extent)) {
+    if (std::exchange(segment->vague_, vague) != vague)
+      vague_bytes_ += vague ? segment->range.size : -segment->range.size;
+  }
+}
+
+void SegmentTable::Spare(Segment& segment) {
+  freed_bytes_ -= segment.vitals_.died() ? segment.range.size : 0;
   segment.vitals_.Live();
+}
+
+void SegmentTable::Live(Segment& segment) {
+  Spare(segment);
   if (segment.whereabouts_ == Whereabouts::kDiscarded) Locate(segment, Whereabouts::kUnknown);
 }
 
@@ -64,16 +78,17 @@ void SegmentTable::Revive(Span tensor) {
 }
 
 void SegmentTable::Abandon(Span segments, Tick now) {
+  NoteExtent(segments, false);
   for (Segment* segment : In(segments)) {
+    freed_bytes_ += segment->vitals_.died() ? 0 : segment->range.size;
     segment->vitals_.Die(horizon_.Now(), now);
     if (!segment->planned || segment->whereabouts_ != Whereabouts::kCard) horizon_.Watch();
   }
 }
 
 void SegmentTable::Spare(Span tensor) {
-  for (Segment* segment : In(tensor)) {
-    if (segment->whereabouts_ != Whereabouts::kDiscarded) Live(*segment);
-  }
+  // It is probably a stale pointer, so what has been discarded does not yet count as in use.
+  for (Segment* segment : In(tensor)) Spare(*segment);
 }
 
 void SegmentTable::Keep(Span span, Keeper keeper) {

@@ -22,6 +22,8 @@ class Segment {
 
   Whereabouts whereabouts() const { return whereabouts_; }
   bool dead() const { return vitals_.dead() && launches_ == 0; }
+  // Its extent is so large that a launch names only the piece that its argument points to.
+  bool vague() const { return vague_; }
 
   const tracer::Place place;
   const Range range;
@@ -39,6 +41,7 @@ class Segment {
 
   Whereabouts whereabouts_ = Whereabouts::kUnknown;
   Vitals vitals_;
+  bool vague_ = false;
   int launches_ = 0;  // On their way to the driver.
 };
 
@@ -60,6 +63,10 @@ class SegmentTable {
   void Locate(Segment& segment, Whereabouts whereabouts);
   Bytes BytesAt(Whereabouts whereabouts) const { return bytes_[Index(whereabouts)]; }
 
+  void NoteExtent(Span extent, bool vague);
+  Bytes vague_bytes() const { return vague_bytes_; }
+  Bytes freed_bytes() const { return freed_bytes_; }  // By the allocator, discarded or not.
+
   // See DeviceEngine.
   void Revive(Span tensor);
   void Abandon(Span segments, Tick now);
@@ -78,10 +85,13 @@ class SegmentTable {
   static std::size_t Index(Whereabouts whereabouts) {
     return static_cast<std::size_t>(whereabouts);
   }
+  void Spare(Segment& segment);
   void Live(Segment& segment);
 
   std::map<CUdeviceptr, Segment> segments_;  // By their ends.
   std::array<Bytes, 4> bytes_{};
+  Bytes vague_bytes_ = 0;
+  Bytes freed_bytes_ = 0;
   Horizon horizon_;
 };
 

@@ -5,15 +5,17 @@
 namespace forefetch::pinned {
 namespace {
 
-// A far measurement also takes in the next launches, if they name nothing: they may follow a
-// pointer that the first one stored.
-constexpr int kFarLaunchesMeasured = 3;
+// A measurement also takes in those of the next kernels that are given one of the same small
+// buffers: they may follow a pointer that the first one stored. That overstates a guess, so one is
+// made without them where being wrong is cheap: with no other large tensor, a kernel has few rows
+// for which to read an extent again.
+constexpr int kKernelsMeasured = 3;
 // A kernel's first launch includes loading it, so the least of its first few times counts.
 constexpr int kFirstSamples = 3;
+// On the card, the time is so short that whatever else goes on may dwarf it.
+constexpr int kResidentSamples = 8;
 // Shapes change while kernel and size stay the same. Prime, so as to visit every launch of a loop.
 constexpr unsigned kRemeasureEvery = 31;
-// Below this, launch overhead is longer than reading the whole extent.
-constexpr Bytes kSmallestGuessed = MiB(128);
 // With less than this far, and less than a quarter, a time says little about the whole extent.
 constexpr Bytes kSmallestTelling = MiB(32);
 
@@ -27,18 +29,19 @@ FarProbe::FarProbe(CUdevice device) {
   memory_bytes_per_ns_ = 2 * (kilohertz / 1e6) * (bits / 8.0);  // Two transfers a clock.
 }
 
-std::optional<double> FarProbe::Time(KernelKey kernel, Bytes size) const {
-  const auto it = far_.find({kernel, size});
+std::optional<double> FarProbe::Time(KernelKey reader, Bytes size) const {
+  const auto it = far_.find({reader, size});
   return it == far_.end() ? std::nullopt : std::optional(it->second.ns);
 }
 
-std::optional<Event> FarProbe::Awaited(KernelKey kernel, Bytes size) const {
-  if (Time(kernel, size)) return std::nullopt;
+std::optional<Event> FarProbe::Awaited(KernelKey reader, Bytes size) const {
+  if (Time(reader, size)) return std::nullopt;
   const auto it = std::ranges::find_if(closed_, [&](const Measurement& measurement) {
-    return measurement.far && measurement.kernel == kernel &&
-           std::ranges::count(measurement.reads, size, &Read::size) > 0;
+    return measurement.far && std::ranges::any_of(measurement.reads, [&](const Read& read) {
+             return read.reader == reader && read.size == size;
+           });
   });
-  return it == closed_.end() ? std::nullopt : std::optional(it->end);
+  return it == closed_.end() ? std::nullopt : std::optional(it->spans.back().end);
 }
 
 FarTimes FarProbe::Estimates(double link_bytes_per_ns) const {
@@ -49,50 +52,91 @@ FarTimes FarProbe::Estimates(double link_bytes_per_ns) const {
   return times;
 }
 
-void FarProbe::Collect(const Work& work) {
-  if (open_ && open_->launches > 0 &&
-      (!open_->far || !work.accesses.empty() || open_->launches >= kFarLaunchesMeasured)) {
-    closed_.push_back(std::move(*open_));
-    open_.reset();
+// One shared buffer beside an extent of its own is more likely a result that is being passed on.
+bool FarProbe::Follows(const Work& work) const {
+  const auto shared = std::ranges::count_if(work.small_accesses, [&](const SmallAccess& small) {
+    return std::ranges::count(open_->tables, small.address) > 0;
+  });
+  const bool own_extent =
+      std::ranges::any_of(work.accesses, [](const Access& access) { return !access.doubtful; });
+  return open_->stream == work.stream && shared > (own_extent ? 1 : 0);
+}
+
+void FarProbe::Take(const Measurement& measurement) {
+  double ns = 0;
+  for (const auto& [start, end] : measurement.spans) {
+    const std::optional<double> own = end.NsSince(start);
+    if (!own) return;
+    ns += *own;
   }
-  for (; !closed_.empty() && closed_.front().end.Query() != Event::Progress::kPending;
-       closed_.pop_front()) {
-    const Measurement& measurement = closed_.front();
-    const std::optional<double> ns = measurement.end.NsSince(measurement.start);
-    if (!ns) continue;
-    for (const auto& [size, far] : measurement.reads) {
-      const double whole_ns =
-          far > 0 ? *ns * static_cast<double>(size) / static_cast<double>(far) : *ns;
-      Timing& timing = (measurement.far ? far_ : resident_)[{measurement.kernel, size}];
-      const bool early = timing.samples > 0 && (timing.samples < kFirstSamples || !measurement.far);
-      timing = {early ? std::min(timing.ns, whole_ns) : whole_ns, timing.samples + 1};
+  for (const auto& [reader, size, far] : measurement.reads) {
+    const double whole_ns =
+        far > 0 ? ns * static_cast<double>(size) / static_cast<double>(far) : ns;
+    Timing& timing = (measurement.far ? far_ : resident_)[{reader, size}];
+    const bool early = timing.samples > 0 && (timing.samples < kFirstSamples || !measurement.far);
+    timing = {early ? std::min(timing.ns, whole_ns) : whole_ns, timing.samples + 1};
+  }
+}
+
+void FarProbe::Collect(const Work& work) {
+  if (open_ && !timing_ && work.kernel != KernelKey::kTransfer) {
+    // The next layer's kernel is a measurement of its own.
+    const bool rival = std::ranges::any_of(work.accesses, [&](const Access& access) {
+      return !access.doubtful &&
+             std::ranges::count(open_->reads, RoundUp(access.extent.size, Granularity::kPage),
+                                &Read::size) > 0;
+    });
+    if (open_->tables.empty() || rival || ++open_->kernels >= kKernelsMeasured) {
+      closed_.push_back(std::move(*open_));
+      open_.reset();
     }
+  }
+  for (; !closed_.empty() && closed_.front().spans.back().end.Query() != Event::Progress::kPending;
+       closed_.pop_front()) {
+    Take(closed_.front());
   }
 }
 
 void FarProbe::Before(const Work& work, std::span<const Read> reads) {
-  if (open_ || work.kernel == KernelKey::kTransfer) return;
+  if (timing_ || work.kernel == KernelKey::kTransfer) return;
+  if (open_) {
+    if (Follows(work)) Begin(work);
+    return;
+  }
   const bool far = std::ranges::any_of(reads, [](const Read& read) { return read.far > 0; });
   const bool remeasure = far && ++far_launches_ % kRemeasureEvery == 0;
   const Timings& timings = far ? far_ : resident_;
   std::vector<Read> measured;
   for (const Read& read : reads) {
     const bool telling = far ? read.far >= std::min(read.size / 4, kSmallestTelling)
-                             : read.size >= kSmallestGuessed && memory_bytes_per_ns_ > 0;
+                             : read.size >= kSmallestSparse && memory_bytes_per_ns_ > 0;
     if (!telling) continue;
-    const auto it = timings.find({work.kernel, read.size});
-    if (remeasure || it == timings.end() || it->second.samples < kFirstSamples)
+    const auto it = timings.find({read.reader, read.size});
+    if (remeasure || it == timings.end() ||
+        it->second.samples < (far ? kFirstSamples : kResidentSamples))
       measured.push_back(read);
   }
   if (measured.empty()) return;
-  open_ = {far, work.kernel, std::move(measured), work.stream,
-           Event::Record(work.stream, Event::Timing::kOn)};
+  open_ = {far, std::move(measured), work.stream, {}};
+  if (far || reads.size() > 1) {
+    for (const SmallAccess& small : work.small_accesses) open_->tables.push_back(small.address);
+  }
+  Begin(work);
 }
 
-void FarProbe::After(const Work& work) {
-  if (!open_ || open_->stream != work.stream) return;
-  open_->end = Event::Record(work.stream, Event::Timing::kOn);
-  ++open_->launches;
+void FarProbe::Begin(const Work& work) {
+  open_->spans.push_back({Event::Record(work.stream, Event::Timing::kOn)});
+  timing_ = work.tick;
+}
+
+void FarProbe::After(const Work& work, bool capturing) {
+  if (timing_ != work.tick) return;
+  timing_.reset();
+  if (capturing) {
+    open_.reset();
+  } else {
+    open_->spans.back().end = Event::Record(work.stream, Event::Timing::kOn);
+  }
 }
 
 }  // namespace forefetch::pinned

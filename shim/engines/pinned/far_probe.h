@@ -11,11 +11,12 @@
 
 namespace forefetch::pinned {
 
-// Guarded by the engine's lock. Never call it during a capture.
+// Guarded by the engine's lock. During a capture, call only `After`.
 class FarProbe {
  public:
   // An extent that a launch names.
   struct Read {
+    KernelKey reader;  // See Use.
     Bytes size;
     Bytes far;  // Of that size.
   };
@@ -23,9 +24,9 @@ class FarProbe {
   explicit FarProbe(CUdevice device);
 
   // For an extent that is all far, by measurement.
-  std::optional<double> Time(KernelKey kernel, Bytes size) const;
+  std::optional<double> Time(KernelKey reader, Bytes size) const;
   // The end of a measurement that will give `Time` its first answer.
-  std::optional<Event> Awaited(KernelKey kernel, Bytes size) const;
+  std::optional<Event> Awaited(KernelKey reader, Bytes size) const;
   // The measured times, and for other large extents a guess: a kernel cannot have read more of a
   // resident extent than device memory delivers in the time that it took.
   FarTimes Estimates(double link_bytes_per_ns) const;
@@ -34,7 +35,7 @@ class FarProbe {
   void Collect(const Work& work);
   // Bracket the launch, with the extents that it surely names.
   void Before(const Work& work, std::span<const Read> reads);
-  void After(const Work& work);
+  void After(const Work& work, bool capturing);
 
  private:
   struct Timing {
@@ -43,20 +44,28 @@ class FarProbe {
   };
   using Timings = absl::flat_hash_map<std::pair<KernelKey, Bytes>, Timing>;
 
+  struct Stretch {
+    Event start;
+    Event end{};
+  };
   struct Measurement {
     bool far;
-    KernelKey kernel;
     std::vector<Read> reads;
     CUstream stream;
-    Event start;
-    Event end;
-    int launches = 0;
+    std::vector<CUdeviceptr> tables;  // The small buffers that the kernel was given.
+    std::vector<Stretch> spans{};     // Its launch's, and those of the launches that may follow it.
+    int kernels = 0;
   };
+
+  void Begin(const Work& work);
+  void Take(const Measurement& measurement);
+  bool Follows(const Work& work) const;
 
   double memory_bytes_per_ns_ = 0;
   Timings far_;
   Timings resident_;
   std::optional<Measurement> open_;
+  std::optional<Tick> timing_;  // The launch whose end the open measurement awaits.
   std::deque<Measurement> closed_;
   unsigned far_launches_ = 0;
 };

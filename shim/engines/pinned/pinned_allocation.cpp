@@ -10,6 +10,7 @@ namespace forefetch::pinned {
 namespace {
 
 constexpr Bytes kOwnBytes = MiB(4);  // The checksum kernel's module and sums.
+constexpr Bytes kPlainAlignment = 512;
 constexpr Bytes kMostReserved = MiB(256);
 
 }  // namespace
@@ -20,8 +21,9 @@ void PinnedEngine::Press() {
 
 void PinnedEngine::UpdateLimit() {
   const Bytes others = plain_bytes_ + foreign_bytes_;
-  const Bytes allowance = DeviceAllowance(setup_, tiers_.card.held() + others);
-  tiers_.card.set_limit(Minus(allowance, others + kOwnBytes));
+  const Bytes own = kOwnBytes + RoundDown(Checksummer::StagingBytes(setup_.gpu_budget), kGranule);
+  const Bytes held = tiers_.card.held() + others + std::min(streamer_.own_bytes(), own);
+  tiers_.card.set_limit(Minus(DeviceAllowance(setup_, held), others + own));
 }
 
 // Dead segments count too, since their allocator may hand them out again without asking.
@@ -66,14 +68,24 @@ CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
   const absl::MutexLock lock(&table_.mutex);
   UpdateLimit();
   if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
-  // The room made here is not for the fetcher.
-  const SegmentTable::Hold hold(table_);
-  if (!setup_.granularity.Plans(region.size()) && AllocatePlain(region)) return CUDA_SUCCESS;
-  return AllocateSegments(region, may_defer && !fixed_placement_);
+  const bool small = !setup_.granularity.Plans(region.size());
+  if (!IsBulky(region.size(), tiers_.card.limit()))
+    streamer_.Vacate(RoundUp(region.size(), small ? kPlainAlignment : kGranule));
+  CUresult result = CUDA_SUCCESS;
+  {
+    // The room made here is not for the fetcher.
+    const SegmentTable::Hold hold(table_);
+    if (!small || !AllocatePlain(region))
+      result = AllocateSegments(region, may_defer && !fixed_placement_);
+  }
+  if (result != CUDA_SUCCESS) return result;
+  if (small) search_.AddRegion(region.span());
+  if (!small && !may_defer) pinner_.KeepUp(region.size());
+  return result;
 }
 
 bool PinnedEngine::AllocatePlain(Region& region) {
-  const Bytes size = RoundUp(region.size(), 512);
+  const Bytes size = RoundUp(region.size(), kPlainAlignment);
   if (!MakeRoom(size)) return false;
   ChunkStore& card = tiers_.card;
   card.set_limit(Minus(card.limit(), size));
@@ -158,7 +170,7 @@ void PinnedEngine::BackLive() {
   if (table_.unbacked().empty()) return;
   const auto waits = [&](const Segment* segment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
     return segment != nullptr && segment->state == State::kEmpty && !segment->vitals.dead() &&
-           (!table_.streaming() || !segment->streamable() || segment->belongs_off_card());
+           (!table_.streaming() || !segment->may_leave());
   };
   std::vector<CUdeviceptr> addresses;
   Bytes bytes = 0;
@@ -195,7 +207,7 @@ void PinnedEngine::Sweep(bool urgent) {
       return;
     }
     // A plan will soon want the host memory again.
-    freed |= !segment.placement;
+    freed |= !segment.planned;
     mapper_.Discard(Claim(table_, segment));
   });
   if (!freed || urgent) return;
@@ -217,7 +229,7 @@ void PinnedEngine::Relax() {
       table_.mutex.AssertHeld();
       if (segment.pins > 0) return;
       if (segment.state == State::kResident) {
-        if (!segment.contents.copy.empty()) mapper_.DropCopy(Claim(table_, segment));
+        mapper_.DropSpareCopy(segment);
       } else if (!segment.vitals.dead()) {
         // Reserved, since making room lets go of the lock.
         SegmentTable::Lease lease(table_);
@@ -234,6 +246,9 @@ void PinnedEngine::Relax() {
   streamer_.Dismiss();
   placer_.NoteUnexaminedLaunches();
   pressure_.Lower();
+  pinner_.Forget(tiers_.host.held() + tiers_.host.goal());
+  pinner_.set_loading(true);
+  search_.ForgetTensors();
   const Unlocked unlocked(table_.mutex);
   tiers_.card.ForgetDemand();
   tiers_.host.ForgetDemand();
@@ -243,7 +258,7 @@ void PinnedEngine::Relax() {
 void PinnedEngine::Remove(Span region) {
   // Another thread's launch may name it by a stale pointer.
   const auto busy = [](const Segment* segment) {
-    return segment->state == State::kMoving || segment->in_use();
+    return segment->state == State::kMoving || segment->copying || segment->in_use();
   };
   while (std::ranges::any_of(table_.In(region), busy))
     table_.moved.WaitWithTimeout(&table_.mutex, absl::Milliseconds(1));
@@ -255,6 +270,7 @@ void PinnedEngine::Remove(Span region) {
 }
 
 void PinnedEngine::Free(const Region& region) {
+  if (!setup_.granularity.Plans(region.size())) search_.RemoveRegion(region.range());
   const absl::MutexLock lock(&table_.mutex);
   if (const auto plain = plain_.extract(region.address)) {
     plain_bytes_ -= plain.mapped();
@@ -266,9 +282,10 @@ void PinnedEngine::Free(const Region& region) {
     UpdateLimit();
   } else {
     Remove(region.span());
+    pinner_.Forget(RoundUp(region.size(), kGranule));
   }
   // What is still stranded may be freed next, so moving it is left to a launch.
-  if (table_.totals().stranded == 0 && pressure_.Observe(Fits())) Relax();
+  if (table_.totals().stranded == 0 && pressure_.Observe(Fits(), true)) Relax();
   const Unlocked unlocked(table_.mutex);
   tiers_.card.TrimIdle();
   tiers_.host.TrimIdle();

@@ -51,7 +51,37 @@ Readings PinnedEngine::Read() const {
           .missed = streamer_.missed(),
           .pressed = pressure_.on(),
           .plannable = pressure_.overflowed() && !table_.streaming_forbidden() &&
-                       table_.totals().all > limit};
+                       table_.totals().all > limit,
+          .live = table_.totals().movable,
+          .steerable = launches_seen_ && !table_.streaming_forbidden()};
+}
+
+Census PinnedEngine::Locate(std::span<const Span> units) {
+  const absl::MutexLock lock(&table_.mutex);
+  Census census{{}, promoter_.Estimates(), tiers_.costs().link_bytes_per_ns};
+  census.standings.reserve(units.size());
+  for (const Span& unit : units) {
+    Standing& standing = census.standings.emplace_back(Standing{.present = true, .stuck = true});
+    for (const Segment* segment : table_.In(unit)) {
+      if (!segment->streamable()) continue;
+      const bool moving = segment->state == State::kMoving;
+      const bool held =
+          !segment->evicting && (moving ? !segment->departing : segment->state == State::kResident);
+      standing.held += held ? segment->size() : 0;
+      standing.live += segment->vitals.dead() ? 0 : segment->size();
+      standing.present &= held;
+      standing.copied |= segment->state == State::kFar || moving || segment->copying ||
+                         !segment->contents.copy.empty();
+      standing.stuck &= segment->tabled;
+      standing.placement = segment->planned ? std::nullopt : segment->placement;
+    }
+  }
+  return census;
+}
+
+void PinnedEngine::Stop() {
+  streamer_.Stop();
+  pinner_.Stop();
 }
 
 Findings PinnedEngine::Inspect() {
@@ -72,7 +102,10 @@ bool PinnedEngine::Plannable(Span span) const {
 void PinnedEngine::Direct(const Directions& directions) {
   const absl::MutexLock lock(&table_.mutex);
   // Without pressure launches go unexamined, so nothing may be unmapped.
-  if (pressure_.on()) streamer_.Direct(directions);
+  if (!pressure_.on()) return;
+  if (directions.improvised || directions.new_plan)
+    pinner_.set_loading(directions.loading || !launches_seen_);
+  streamer_.Direct(directions);
 }
 
 void PinnedEngine::AnticipatePressure() {

@@ -38,8 +38,10 @@ class PinnedEngine final : public DeviceEngine {
   void Revive(Span tensor) override;
   void Abandon(Span segments) override;
   void Spare(Span tensor) override;
+  void NoteSmallTensor(Range tensor, bool alive) override { search_.NoteTensor(tensor, alive); }
   Readings Read() const override;
   Findings Inspect() override;
+  Census Locate(std::span<const Span> units) override;
   bool Plannable(Span span) const override;
   void Direct(const Directions& directions) override;
   void AnticipatePressure() override;
@@ -47,7 +49,7 @@ class PinnedEngine final : public DeviceEngine {
   void NoteLaunchesSeen() override;
   void SetCapturing(bool capturing) override;
   void ForgetStream(CUstream stream) override;
-  void Stop() override { streamer_.Stop(); }
+  void Stop() override;
 
  private:
   // How a new region's segments are made.
@@ -73,7 +75,7 @@ class PinnedEngine final : public DeviceEngine {
                    const Layout& layout) FOREFETCH_LOCKED;
   CUresult AllocateSegments(Region& region, bool may_defer) FOREFETCH_LOCKED;
   void Remove(Span region) FOREFETCH_LOCKED;
-  // Backs the live segments that are empty, except those that a plan will bring.
+  // Backs the live segments that are empty, except those that streaming will bring.
   void BackLive() FOREFETCH_LOCKED;
   // Discards the dead segments that hold host memory. If `urgent`, none gets any grace, and the
   // memory is kept for the next to need it.
@@ -90,12 +92,14 @@ class PinnedEngine final : public DeviceEngine {
   HostLedger& ledger_;
   Tiers tiers_;
   SegmentTable table_{kPinnedTraits.costs.grace};
+  TableSearch search_{setup_.device};
 
   // These work on the table, under its lock.
   const Mapper mapper_{table_, tiers_};
   Placer placer_{setup_, table_, tiers_};
   Promoter promoter_{table_, tiers_, placer_};
-  Streamer streamer_{setup_.context, table_, tiers_, placer_};
+  Pinner pinner_{setup_.context, table_, tiers_};
+  Streamer streamer_{setup_, table_, tiers_, placer_, pinner_, search_};
 
   Pressure pressure_ ABSL_GUARDED_BY(table_.mutex);
   bool launches_seen_ ABSL_GUARDED_BY(table_.mutex) = false;

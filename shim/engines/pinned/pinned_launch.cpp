@@ -11,7 +11,15 @@ CUresult PinnedEngine::Acquire(const Work& work) {
   SegmentTable::Lease lease(table_);
   for (const Access& access : work.accesses) lease.Reserve(access.span, access.next_use);
 
-  if (pressure_.Observe(Fits())) Relax();
+  // A training step that drops its gradients may fit for a moment, but only just.
+  const Bytes limit = tiers_.card.limit();
+  if (pressure_.Observe(Fits(), table_.totals().live <= limit / 2 || table_.totals().all <= limit))
+    Relax();
+  if (!table_.streaming_forbidden()) {
+    // A loader that carves its tensors from one block allocates nothing as it goes.
+    if (work.kernel == KernelKey::kTransfer && !table_.unbacked().empty()) pinner_.KeepUp(0);
+    pinner_.Anticipate();
+  }
   streamer_.Settle(launches_seen_);
   BackLive();
   table_.FenceEvictions();
@@ -23,6 +31,11 @@ CUresult PinnedEngine::Acquire(const Work& work) {
     return Secure(segment, work);
   });
   if (result != CUDA_SUCCESS) return result;
+  // Before streaming begins, every small buffer is searched.
+  if (table_.streaming() && !work.accesses.empty()) {
+    for (const SmallAccess& small : work.small_accesses)
+      table_.Witness(work, search_.BufferAt(small));
+  }
   if (MayMove()) promoter_.BeforeLaunch(work);
   lease.HandOver();
   return CUDA_SUCCESS;
@@ -31,8 +44,8 @@ CUresult PinnedEngine::Acquire(const Work& work) {
 void PinnedEngine::Release(const Work& work) {
   const absl::MutexLock lock(&table_.mutex);
   table_.EndLaunch(work);
-  if (table_.capturing()) return;
   promoter_.AfterLaunch(work);
+  if (table_.capturing()) return;
   table_.FenceEvictions();
   if (table_.horizon().Advance(table_.now(), setup_.fence, table_.mutex)) Sweep(false);
 }
@@ -48,8 +61,10 @@ CUresult PinnedEngine::Secure(const Segment& segment, const Work& work) {
         break;
       case State::kAway:
       case State::kEmpty:
-        if (streamer_.AwaitFetch(segment, work)) break;
-        streamer_.NoteMissed(segment.size());
+        if (segment.state == State::kEmpty || !segment.belongs_far()) {
+          if (streamer_.AwaitFetch(segment, work)) break;
+          streamer_.NoteMissed(segment.size());
+        }
         if (const CUresult result = mapper_.MapInPlace(segment); result != CUDA_SUCCESS)
           return result;
         if (segment.state == State::kFar) Press();
@@ -73,8 +88,7 @@ CUresult PinnedEngine::Keep(Span span, Keeper keeper) {
     table_.mutex.AssertHeld();
     NoteBulky(segment);
     const CUresult result = Secure(segment, {});
-    if (segment.state == State::kResident && segment.pins == 0 && !segment.contents.copy.empty())
-      mapper_.DropCopy(Claim(table_, segment));
+    mapper_.DropSpareCopy(segment);
     return result;
   });
 }

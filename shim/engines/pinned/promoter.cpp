@@ -12,14 +12,16 @@ void ForEachExtent(const Work& work, auto visit) {
   Range previous;
   for (const Access& access : work.accesses) {
     if (!access.doubtful && std::exchange(previous, access.extent) != access.extent)
-      visit(Span{access.span.region, access.extent});
+      visit(Span{access.span.region, access.extent}, Use::Reader(work.kernel, access.scale));
   }
 }
 
 // Times are kept by this.
 Bytes SizeKey(Range extent) { return RoundUp(extent.size, kGranule); }
 
-bool IsPlannedNear(const Segment* segment) { return !segment->belongs_off_card(); }
+bool IsPlannedNear(const Segment* segment) {
+  return segment->may_leave() && !segment->belongs_far();
+}
 
 }  // namespace
 
@@ -43,14 +45,15 @@ Bytes Promoter::Promote(const Work& work) {
   probe_.Collect(work);
   Bytes missed = 0;
   if (table_.totals().far > 0 && work.kernel != KernelKey::kTransfer)
-    ForEachExtent(work, [&](Span extent) { missed += Consider(work, extent); });
+    ForEachExtent(work,
+                  [&](Span extent, KernelKey reader) { missed += Consider(work, extent, reader); });
   return missed;
 }
 
-Bytes Promoter::Consider(const Work& work, Span extent) {
+Bytes Promoter::Consider(const Work& work, Span extent, KernelKey reader) {
   table_.mutex.AssertHeld();
   const Bytes size = SizeKey(extent.range);
-  if (const std::optional<Event> measured = probe_.Awaited(work.kernel, size)) {
+  if (const std::optional<Event> measured = probe_.Awaited(reader, size)) {
     if (Movable(extent).empty() || !placer_.Await(*measured) || table_.capturing()) return 0;
     probe_.Collect(work);
   }
@@ -69,11 +72,11 @@ Bytes Promoter::Consider(const Work& work, Span extent) {
       policy_.Weigh({.address = extent.range.address,
                      .now = table_.now(),
                      .bytes = read_far,
-                     .ns = probe_.Time(work.kernel, size).value_or(0) * share,
+                     .ns = probe_.Time(reader, size).value_or(0) * share,
                      .link_bytes_per_ns = tiers_.costs().link_bytes_per_ns,
                      .bulky = first.bulky,
-                     .under_plan = table_.streaming(),
-                     .planned_far = first.placement == Placement::kFar,
+                     .under_plan = table_.streaming() && first.may_leave(),
+                     .planned_far = first.belongs_far(),
                      .planned_near = table_.streaming() && IsPlannedNear(&first)});
   const Bytes misjudged = verdict.misjudged ? far_bytes : 0;
 
@@ -111,9 +114,9 @@ Bytes Promoter::Consider(const Work& work, Span extent) {
 
 void Promoter::BeforeLaunch(const Work& work) {
   absl::InlinedVector<FarProbe::Read, 8> reads;
-  ForEachExtent(work, [&](Span extent) {
+  ForEachExtent(work, [&](Span extent, KernelKey reader) {
     table_.mutex.AssertHeld();
-    FarProbe::Read& read = reads.emplace_back(FarProbe::Read{SizeKey(extent.range), 0});
+    FarProbe::Read& read = reads.emplace_back(FarProbe::Read{reader, SizeKey(extent.range), 0});
     if (table_.totals().far == 0) return;
     for (const Segment* segment : table_.In(extent)) {
       if (segment->state == State::kFar) read.far += segment->range.Overlap(extent.range);

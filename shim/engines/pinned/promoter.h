@@ -7,7 +7,7 @@
 
 namespace forefetch::pinned {
 
-// Every method needs the table's lock held. Call none during a capture.
+// Every method needs the table's lock held. During a capture, call only `AfterLaunch`.
 class Promoter {
  public:
   Promoter(SegmentTable& table, Tiers& tiers, Placer& placer)
@@ -18,13 +18,16 @@ class Promoter {
   Bytes Promote(const Work& work);
   // Bracket the driver's call.
   void BeforeLaunch(const Work& work);
-  void AfterLaunch(const Work& work) { probe_.After(work); }
+  void AfterLaunch(const Work& work) {
+    table_.mutex.AssertHeld();
+    probe_.After(work, table_.capturing());
+  }
 
   FarTimes Estimates() const { return probe_.Estimates(tiers_.costs().link_bytes_per_ns); }
   void Forget(Range region) { policy_.Forgive(region.address, region.end()); }
 
  private:
-  Bytes Consider(const Work& work, Span extent);
+  Bytes Consider(const Work& work, Span extent, KernelKey reader);
   // The extent's far segments that a drain could move.
   Segments Movable(Span extent) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
 

@@ -1,14 +1,17 @@
 #include "shim/engines/pinned/streamer.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "base/log.h"
 #include "shim/engines/traffic.h"
 
 namespace forefetch::pinned {
+
 namespace {
 
-bool IsMisplaced(const Segment& segment) {
-  return segment.streamable() && segment.state != State::kEmpty &&
-         segment.belongs_off_card() != (segment.state == State::kFar);
+Bytes FreeDeviceBytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  return Cuda().MemGetInfo(&free, &total) == CUDA_SUCCESS ? free : 0;
 }
 
 }  // namespace
@@ -36,12 +39,30 @@ void Streamer::Direct(const Directions& directions) {
   table_.mutex.AssertHeld();
   if (table_.streaming_forbidden()) return;
   if (directions.stand_down || directions.new_plan) {
-    table_.ForgetPlan();
-    if (!until_changed_) until_changed_ = std::make_unique<SegmentTable::Hold>(table_);
-    change_ = directions.new_plan ? Change::kArrange : Change::kStandDown;
+    table_.ForgetPlacements();
+    if (!directions.improvised) table_.CancelRequests();
+    under_plan_ = directions.new_plan;
   }
+  bool rearrange = directions.stand_down || directions.new_plan ||
+                   (directions.improvised && !table_.streaming());
   for (const auto& [span, placement] : directions.placed) {
-    for (const Segment* segment : table_.In(span)) table_.Place(*segment, placement);
+    for (const Segment* segment : table_.In(span)) {
+      table_.Place(*segment, placement, under_plan_);
+      rearrange |= directions.improvised && IsMisplaced(*segment);
+      // Its host memory is wanted for whatever streams instead.
+      if (placement == Placement::kResident) mapper_.DropSpareCopy(*segment);
+    }
+  }
+  if (rearrange) {
+    if (!until_changed_) until_changed_ = std::make_unique<SegmentTable::Hold>(table_);
+    change_ = directions.new_plan || directions.improvised ? Change::kArrange : Change::kStandDown;
+  }
+  if (directions.new_plan) {
+    table_.ForEach([&](const Segment& segment) {
+      table_.mutex.AssertHeld();
+      if (!segment.placement || segment.belongs_far())
+        table_.Follow(segment, Move::Kind::kEvict, kNever);
+    });
   }
   for (const auto& [kind, span, due] : directions.hints) {
     for (const Segment* segment : table_.In(span)) table_.Follow(*segment, kind, due);
@@ -67,27 +88,46 @@ void Streamer::Settle(bool launches_seen) {
 void Streamer::Dismiss() {
   table_.mutex.AssertHeld();
   table_.StopStreaming();
-  table_.ForgetPlan();
+  table_.ForgetPlacements();
+  under_plan_ = false;
   change_ = Change::kNone;
   until_changed_.reset();
 }
 
 bool Streamer::StartMovers() {
   if (!fetcher_) {
+    const Bytes free_before = FreeDeviceBytes();
     fetcher_ = std::make_unique<Fetcher>(table_, tiers_);
-    evictor_ = std::make_unique<Evictor>(table_, tiers_);
-    if (!fetcher_->Start(context_, "ff-fetch") || !evictor_->Start(context_, "ff-evict"))
+    evictor_ = std::make_unique<Evictor>(table_, tiers_, pinner_, search_,
+                                         Checksummer::StagingBytes(setup_.gpu_budget));
+    own_bytes_ = Minus(free_before, FreeDeviceBytes());
+    if (!fetcher_->Start(setup_.context, "ff-fetch") ||
+        !evictor_->Start(setup_.context, "ff-evict"))
       table_.ForbidStreaming();
   }
   has_streamed_ = true;
   return evictor_ && !table_.streaming_forbidden();
 }
 
+// Whether only a drain can put it right.
+bool Streamer::IsMisplaced(const Segment& segment) const {
+  if (!segment.streamable()) return false;
+  if (segment.may_leave())
+    return segment.state == State::kFar && segment.placement && !segment.belongs_far() &&
+           !segment.evicting;
+  return segment.state == State::kResident
+             ? under_plan_
+             : segment.state == State::kAway || segment.state == State::kMoving;
+}
+
 bool Streamer::Arrange() {
-  if (table_.streaming() && !table_.Any(IsMisplaced)) return true;
+  if (table_.streaming() &&
+      !table_.Any([&](const Segment& segment) { return IsMisplaced(segment); }))
+    return true;
   // The drain also covers the launches made before streams were tracked.
   const Placer::Drain drain(placer_);
   if (!drain || table_.streaming_forbidden() || !StartMovers()) return false;
+  if (!table_.streaming()) search_.SearchAll(table_);
   table_.ForEach([&](const Segment& segment) { Rearrange(drain, segment); });
   table_.StartStreaming();
   return table_.streaming();
@@ -98,19 +138,17 @@ void Streamer::Rearrange(const Placer::Drain& drain, const Segment& segment) {
   if (!segment.streamable() || segment.pins > 0) return;
   if (segment.on_host() && table_.MayDiscard(segment)) {
     mapper_.Discard(Claim(table_, segment));
-  } else if (segment.belongs_off_card()) {
-    if (segment.state == State::kAway) {
-      mapper_.MapInPlace(segment);
-    } else {
-      placer_.PutOut(drain, segment);
-    }
-  } else if (segment.state == State::kFar && table_.PastGrace(segment)) {
+  } else if (!IsMisplaced(segment) || segment.state == State::kMoving) {
+    return;
+  } else if (segment.state == State::kAway) {
+    mapper_.MapInPlace(segment);
+  } else if (segment.state == State::kResident) {
+    placer_.PutOut(drain, segment);
+  } else if (table_.PastGrace(segment)) {
     const Claim claim(table_, segment);
-    Contents& contents = claim.contents();
-    if (Unmap(segment.range.address, contents.backing) == CUDA_SUCCESS)
-      contents = {.copy = std::move(contents.backing)};
-  } else if (segment.state == State::kResident && segment.placement == Placement::kResident) {
-    mapper_.DropCopy(Claim(table_, segment));
+    if (search_.Clears(table_, claim)) mapper_.UnmapFar(claim);
+  } else {
+    table_.RequestEviction(segment);
   }
 }
 
@@ -136,30 +174,49 @@ bool Streamer::AwaitFetch(const Segment& segment, const Work& work) {
     Settle(launches_seen_);
     if (!segment.needs_fetch() || !fetching()) break;
     table_.DemandFetch(segment, work.tick, miss);
-    const std::uint64_t moves_done = table_.moves_done();
-    hopeful = EvictForFetch(segment) && (!table_.moved.WaitWithTimeout(&table_.mutex, kPatience) ||
-                                         table_.moves_done() != moves_done);
+    hopeful = EvictFor(segment.size()) && AwaitMove();
   }
   if (miss) ReportMiss(work, segment.place, segment.size(), since_ns);
   return !segment.needs_fetch();
 }
 
-// Sees to it that the evictions under way leave room for the segment. False if none can.
-bool Streamer::EvictForFetch(const Segment& segment) {
+bool Streamer::AwaitMove() {
+  const std::uint64_t moves_done = table_.moves_done();
+  return !table_.moved.WaitWithTimeout(&table_.mutex, kPatience) ||
+         table_.moves_done() != moves_done;
+}
+
+void Streamer::Vacate(Bytes wanted) {
+  table_.mutex.AssertHeld();
+  if (tiers_.card.room() >= wanted) return;
+  Settle(launches_seen_);
+  table_.Earmark(static_cast<std::int64_t>(wanted));
+  const absl::Cleanup release = [&] {
+    table_.mutex.AssertHeld();
+    table_.Earmark(-static_cast<std::int64_t>(wanted));
+  };
+  while (tiers_.card.room() < wanted && table_.may_stream() && EvictFor(0) && AwaitMove()) {
+  }
+}
+
+// Sees to it that the evictions under way leave that much room. False if none can.
+bool Streamer::EvictFor(Bytes wanted) {
   if (table_.holds() > 0) return true;
   while (true) {
     table_.FenceEvictions();
-    if (tiers_.card.used() + segment.size() <= tiers_.card.limit() + table_.Freeing()) return true;
+    if (tiers_.card.used() + wanted + table_.earmarked() <= tiers_.card.limit() + table_.Freeing())
+      return true;
     const Segment* victim = table_.Victim(
         [&](const Segment& other) {
           table_.mutex.AssertHeld();
-          return other.streamable() && !other.evicting && table_.PastGrace(other);
+          return other.may_leave() && !other.evicting && table_.PastGrace(other);
         },
         false);
-    if (victim == nullptr) return table_.in_flight() > 0;
+    if (victim == nullptr) return table_.in_flight() > 0 || table_.Freeing() > 0;
     table_.RequestEviction(*victim);
     // A streamed segment is in the way only for now, and is fetched again in its turn.
-    if (victim->outlook.due() > table_.now() && (victim->placement || !victim->dead()))
+    if (victim->outlook.due() > table_.now() && victim->outlook.due() < kNever &&
+        victim->placement && (victim->planned || !victim->dead()) && !victim->belongs_far())
       table_.RequestFetch(*victim, victim->outlook.due());
     missed_ += kGranule;
   }

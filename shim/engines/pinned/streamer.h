@@ -1,4 +1,4 @@
-// Takes up a plan, has the movers follow it, and lays it down.
+// Starts streaming, has the movers follow a policy, and stops it.
 #pragma once
 
 #include <memory>
@@ -16,8 +16,15 @@ void ExplainIllegalAddress();
 // Every method but `Stop` needs the table's lock held. All but `Direct` may let go of it.
 class Streamer {
  public:
-  Streamer(CUcontext context, SegmentTable& table, Tiers& tiers, Placer& placer)
-      : context_(context), table_(table), tiers_(tiers), placer_(placer), mapper_(table, tiers) {}
+  Streamer(const EngineSetup& setup, SegmentTable& table, Tiers& tiers, Placer& placer,
+           Pinner& pinner, TableSearch& search)
+      : setup_(setup),
+        table_(table),
+        tiers_(tiers),
+        placer_(placer),
+        pinner_(pinner),
+        search_(search),
+        mapper_(table, tiers) {}
 
   // Never waits: a change of plan is left for `Settle`, and until then the moves only queue.
   void Direct(const Directions& directions);
@@ -29,8 +36,12 @@ class Streamer {
   void Dismiss();
   // Waits for an unmapped segment's fetch to begin. False if it cannot be fetched.
   bool AwaitFetch(const Segment& segment, const Work& work);
+  // Has the evictor free that much of the card if it can, which needs no drain.
+  void Vacate(Bytes wanted);
 
   void NoteMissed(Bytes bytes) { missed_ += bytes; }
+  // The device memory that starting the movers took.
+  Bytes own_bytes() const { return own_bytes_; }
   Bytes missed() const { return missed_; }
 
   // Ends the movers' threads for good.
@@ -43,20 +54,27 @@ class Streamer {
   bool Arrange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   void Rearrange(const Placer::Drain& drain, const Segment& segment);
   void MapEverything() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
-  bool EvictForFetch(const Segment& segment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  bool IsMisplaced(const Segment& segment) const;
+  // False if no move came in all that time.
+  bool AwaitMove() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  bool EvictFor(Bytes wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
 
-  CUcontext context_;
+  const EngineSetup& setup_;
   SegmentTable& table_;
   Tiers& tiers_;
   Placer& placer_;
+  Pinner& pinner_;
+  TableSearch& search_;
   const Mapper mapper_;
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Evictor> evictor_;
   Change change_ = Change::kNone;
   std::unique_ptr<SegmentTable::Hold> until_changed_;
   bool launches_seen_ = false;
+  bool under_plan_ = false;
   bool has_streamed_ = false;
   Bytes missed_ = 0;
+  Bytes own_bytes_ = 0;
 };
 
 }  // namespace forefetch::pinned

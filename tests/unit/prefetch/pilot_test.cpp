@@ -29,7 +29,7 @@ class ObedientEngine {
     for (const Move& move : moves.list) {
       if (move.kind == Move::Kind::kEvict) {
         leaving_[move.unit] = kGrace;
-      } else {
+      } else if (move.kind == Move::Kind::kBring) {
         leaving_.erase(move.unit);
         fetches += on_card_.insert(move.unit).second ? 1 : 0;
       }
@@ -75,7 +75,7 @@ struct Flight {
     for (; next < std::min<Tick>(end, std::ssize(program.launches)); ++next) {
       std::vector<Need> needs = program.launches[next];
       const Tick tick = pilot.now();
-      engine.Make(pilot.BeforeLaunch({}, needs, engine.Read()));
+      engine.Make(pilot.BeforeLaunch({}, 0, needs, engine.Read()));
       for (const Need& need : needs) engine.Touch(need);
       engine.Make(pilot.AfterLaunch(tick, engine.Read()));
       if (pilot.wants_survey()) pilot.Study(engine.TakeSurvey());

@@ -220,7 +220,8 @@ class SegmentTableTest : public testing::TestWithParam<int> {
       if (model.state == State::kResident) leaving += model.range.size;
     }
     EXPECT_EQ(table_.Freeing(), leaving);
-    while (const Segment* next = table_.NextEviction()) {
+    while (!table_.evictions().empty() && table_.evictions().front()->state != State::kMoving) {
+      const Segment* next = table_.evictions().front();
       table_.CancelEviction(*next);
       MoveTo(models_.at(next->range.address), State::kAway);
       ++evictions_;
@@ -312,6 +313,7 @@ class SegmentTableTest : public testing::TestWithParam<int> {
       sum.stranded += size_if(!model.dead() && !resident);
       sum.far += size_if(model.state == State::kFar);
       sum.unstreamable += size_if(!model.streamable());
+      sum.movable += size_if(model.streamable() && !model.dead());
       sum.fixed += size_if(!model.streamable() && resident);
       sum.expiring += size_if(model.let_go_at.has_value());
     }

@@ -2,6 +2,9 @@
 
 #include <sys/random.h>
 
+#include <algorithm>
+#include <bit>
+
 #include "base/log.h"
 
 namespace forefetch::pinned {
@@ -12,6 +15,8 @@ constexpr std::size_t kPiecesPerLaunch = 32;
 constexpr unsigned kThreads = 256;
 constexpr unsigned kBlocksPerPiece = 256;
 constexpr Bytes kWordBytes = 16;
+constexpr Bytes kSumsBytes = 512;
+static_assert((Checksummer::kSlots + 1) * sizeof(Digest) <= kSumsBytes);
 
 struct Piece {
   CUdeviceptr data;
@@ -96,7 +101,11 @@ static_assert(sizeof(Piece) == 24 && sizeof(Piece) * kPiecesPerLaunch == 768);
 
 }  // namespace
 
-Checksummer::Checksummer() {
+Bytes Checksummer::StagingBytes(Bytes gpu_budget) {
+  return std::clamp(std::bit_floor(gpu_budget / 256), KiB(256), MiB(32));
+}
+
+Checksummer::Checksummer(Bytes staging_bytes) : staging_bytes_(staging_bytes) {
   const Driver& cuda = Cuda();
   void* results = nullptr;
   CUfunction kernel = nullptr;
@@ -104,8 +113,8 @@ Checksummer::Checksummer() {
       stream_ && getrandom(key_.data(), sizeof key_, 0) == sizeof key_ &&
       cuda.ModuleLoadData(&module_, kPtx) == CUDA_SUCCESS &&
       cuda.ModuleGetFunction(&kernel, module_, "forefetch_checksum") == CUDA_SUCCESS &&
-      cuda.MemAlloc(&sums_, kSlots * sizeof(Digest)) == CUDA_SUCCESS &&
-      cuda.MemHostAlloc(&results, kSlots * sizeof(Digest), 0) == CUDA_SUCCESS;
+      cuda.MemAlloc(&sums_, kSumsBytes + staging_bytes) == CUDA_SUCCESS &&
+      cuda.MemHostAlloc(&results, kSumsBytes, 0) == CUDA_SUCCESS;
   if (!ready) {
     FOREFETCH_WARN_ONCE("cannot load the checksum kernel; unchanged data will be written back too");
     return;
@@ -122,10 +131,11 @@ Checksummer::~Checksummer() {
   if (module_ != nullptr) Cuda().ModuleUnload(module_);
 }
 
-CUresult Checksummer::Enqueue(std::span<const Chunk> chunks, std::size_t slot) {
-  CUdeviceptr sum = sums_ + (slot * sizeof(Digest));
-  CUresult result = Cuda().MemsetD8Async(sum, 0, sizeof(Digest), stream_.get());
-  std::uint64_t words = 0;
+CUresult Checksummer::Add(std::span<const Chunk> chunks, Bytes offset, std::size_t slot,
+                          CUstream stream) {
+  CUdeviceptr sum = SumAt(slot);
+  CUresult result = CUDA_SUCCESS;
+  std::uint64_t words = offset / kWordBytes;
   while (!chunks.empty() && result == CUDA_SUCCESS) {
     std::array<Piece, kPiecesPerLaunch> pieces{};
     const std::size_t count = std::min(chunks.size(), pieces.size());
@@ -134,19 +144,42 @@ CUresult Checksummer::Enqueue(std::span<const Chunk> chunks, std::size_t slot) {
       words += pieces.at(i).words;
     }
     std::array<void*, 4> parameters = {&pieces, key_.data(), &key_[1], &sum};
-    result = Cuda().LaunchKernel(kernel_, kBlocksPerPiece, count, 1, kThreads, 1, 1, 0,
-                                 stream_.get(), parameters.data(), nullptr);
+    result = Cuda().LaunchKernel(kernel_, kBlocksPerPiece, count, 1, kThreads, 1, 1, 0, stream,
+                                 parameters.data(), nullptr);
     chunks = chunks.subspan(count);
   }
-  if (result != CUDA_SUCCESS) return result;
-  return Cuda().MemcpyDtoHAsync(&results_[slot], sum, sizeof(Digest), stream_.get());
+  return result;
+}
+
+std::optional<Checksummer::Pending> Checksummer::Sum(std::size_t slot, CUstream stream,
+                                                     absl::FunctionRef<CUresult()> add) {
+  if (kernel_ == nullptr ||
+      Cuda().MemsetD8Async(SumAt(slot), 0, sizeof(Digest), stream) != CUDA_SUCCESS ||
+      add() != CUDA_SUCCESS ||
+      Cuda().MemcpyDtoHAsync(&results_[slot], SumAt(slot), sizeof(Digest), stream) !=
+          CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  return Pending{Event::Record(stream), slot};
 }
 
 std::optional<Checksummer::Pending> Checksummer::Start(std::span<const Chunk> chunks) {
-  if (kernel_ == nullptr) return std::nullopt;
   const std::size_t slot = next_slot_++ % kSlots;
-  if (Enqueue(chunks, slot) != CUDA_SUCCESS) return std::nullopt;
-  return Pending{Event::Record(stream_.get()), slot};
+  return Sum(slot, stream_.get(), [&] { return Add(chunks, 0, slot, stream_.get()); });
+}
+
+std::optional<Checksummer::Pending> Checksummer::StartCopy(std::span<const Chunk> to,
+                                                           std::span<const Chunk> from) {
+  CUstream stream = copy_stream_.get();
+  Bytes offset = 0;
+  const auto relay = [&](CUdeviceptr target, CUdeviceptr source, Bytes size) {
+    const Chunk staged{0, sums_ + kSumsBytes, size, false};
+    CUresult result = Cuda().MemcpyAsync(staged.alias, source, size, stream);
+    if (result == CUDA_SUCCESS) result = Add({&staged, 1}, offset, kCopySlot, stream);
+    offset += size;
+    return result == CUDA_SUCCESS ? Cuda().MemcpyAsync(target, staged.alias, size, stream) : result;
+  };
+  return Sum(kCopySlot, stream, [&] { return ForEachPiece(to, from, staging_bytes_, relay); });
 }
 
 }  // namespace forefetch::pinned

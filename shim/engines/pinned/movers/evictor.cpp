@@ -17,16 +17,49 @@ constexpr int kAlwaysDirty = 4;
 
 bool Evictor::FetcherHasWork() {
   const Segment* next = table.NextFetch();
-  return table.arriving() > 0 || (next != nullptr && next->size() <= tiers.card.room());
+  return table.arriving() > 0 ||
+         (next != nullptr && next->size() + table.earmarked() <= tiers.card.room());
+}
+
+bool Evictor::FindHostMemory(Bytes size) {
+  // The copy of what changes on every visit will have to be written again anyway.
+  return tiers.host.Lacking(size) == 0 || table.Any([&](const Segment& segment) {
+    table.mutex.AssertHeld();
+    if (segment.state != State::kResident || segment.evicting || segment.contents.copy.empty() ||
+        segment.contents.dirty_streak == 0 || segment.contents.copied_early) {
+      return false;
+    }
+    mapper.DropSpareCopy(segment);
+    return tiers.host.Lacking(size) == 0;
+  });
+}
+
+const Segment* Evictor::NextToLeave() {
+  bool awaits_pinning = false;
+  for (const Segment* segment : table.evictions()) {
+    if (segment->state == State::kMoving || segment->copying) continue;
+    if (segment->dead() || segment->on_host() || !segment->contents.copy.empty()) return segment;
+    if (awaits_pinning) continue;
+    if (FindHostMemory(segment->size())) return segment;
+    // Pinning is slow, and fetches of segments that come to stay give back host memory.
+    if (!FetcherHasWork() && !pinner_.Provide(segment->size())) return segment;
+    awaits_pinning = true;
+  }
+  return nullptr;
 }
 
 Mover::Outcome Evictor::Begin() {
-  const Segment* segment = departures_.size() < kMostInFlight ? table.NextEviction() : nullptr;
+  const Segment* segment = departures_.size() < kMostInFlight ? NextToLeave() : nullptr;
+  const auto writes = [](const Departure& departure) { return departure.written.has_value(); };
+  const auto needs_host = [](const Segment* leaving) {
+    return leaving->state == State::kResident && leaving->contents.copy.empty();
+  };
+  if (!copier_.busy() && table.NextCopy() != nullptr && std::ranges::none_of(departures_, writes) &&
+      std::ranges::none_of(table.evictions(), needs_host)) {
+    copier_.Begin();
+    if (copier_.busy()) return Outcome::kProgressed;
+  }
   if (segment == nullptr) return Outcome::kIdle;
-  // Pinning is slow, and fetches of segments that come to stay give back host memory.
-  const Bytes idle_host = Minus(tiers.host.held(), tiers.host.used());
-  const bool must_pin = segment->contents.copy.empty() && idle_host < segment->size();
-  if (must_pin && !segment->dead() && FetcherHasWork()) return Outcome::kIdle;
   Event::Progress progress = Event::Progress::kDone;
   for (const Event& fence : *segment->fences) {
     if (progress == Event::Progress::kDone) progress = fence.Query();
@@ -55,7 +88,12 @@ void Evictor::Depart(const Segment& segment) {
     if (!mapper.Discard(claim)) Refuse(segment, "");
     return;
   }
+  if (!search_.Clears(table, claim)) return;
   Contents& contents = claim.contents();
+  if (contents.state() == State::kFar) {
+    mapper.UnmapFar(claim);
+    return;
+  }
   if (contents.copy.empty())
     contents.copy = mapper.Take(Tier::kHost, segment.size()).value_or(Backing());
   if (contents.copy.empty()) {
@@ -69,8 +107,10 @@ void Evictor::Depart(const Segment& segment) {
       contents.mapped = false;
       departure.checksum = checksummer_.Start(contents.backing);
       // Data that changes every time has probably changed again, so its copy need not wait.
-      if (!departure.checksum || !contents.copy_digest || contents.dirty_streak >= kAlwaysDirty)
+      if (!departure.checksum || !contents.copy_digest ||
+          (contents.dirty_streak >= kAlwaysDirty && !contents.copied_early)) {
         WriteBack(departure);
+      }
       return;
     }
   }
@@ -105,7 +145,8 @@ bool Evictor::Poll(Departure& departure) const {
 }
 
 Mover::Outcome Evictor::Advance() {
-  if (departures_.empty()) return Outcome::kIdle;
+  if (copier_.Finish()) return Outcome::kProgressed;
+  if (departures_.empty()) return copier_.busy() ? Outcome::kAwaitsGpu : Outcome::kIdle;
   // In order, since checksum slots are reused in turn.
   {
     const Unlocked unlocked(table.mutex);
@@ -116,6 +157,7 @@ Mover::Outcome Evictor::Advance() {
 }
 
 void Evictor::Abandon() {
+  copier_.Finish(true);
   Cuda().StreamSynchronize(stream());
   for (Departure& departure : departures_) departure.failed = true;
   while (!departures_.empty()) FinishFirst();
@@ -138,7 +180,12 @@ void Evictor::FinishFirst() {
   if (departure.checksum) digest = checksummer_.Result(*departure.checksum);
   if (contents.copy_digest) {
     const bool dirty = digest != contents.copy_digest;
-    contents.dirty_streak = dirty ? std::min(contents.dirty_streak + 1, kAlwaysDirty) : 0;
+    if (std::exchange(contents.copied_early, false)) {
+      contents.wasted_copies = dirty ? contents.wasted_copies + 1 : 0;
+    } else if (!dirty) {
+      contents.dirty_streak = 0;
+    }
+    if (dirty) contents.dirty_streak = std::min(contents.dirty_streak + 1, kAlwaysDirty);
     tiers.NoteDeparture(dirty);
   }
   contents.copy_digest = digest;

@@ -3,8 +3,10 @@
 
 #include <list>
 
-#include "shim/engines/pinned/movers/checksum.h"
+#include "shim/engines/pinned/movers/early_copier.h"
 #include "shim/engines/pinned/movers/mover.h"
+#include "shim/engines/pinned/movers/pinner.h"
+#include "shim/engines/pinned/movers/table_search.h"
 
 namespace forefetch::pinned {
 
@@ -12,7 +14,9 @@ namespace forefetch::pinned {
 // only if it is dead, or if the checksum then taken equals that of its host copy.
 class Evictor final : public Mover {
  public:
-  Evictor(SegmentTable& table, Tiers& tiers) : Mover(table, tiers) {}
+  Evictor(SegmentTable& table, Tiers& tiers, Pinner& pinner, TableSearch& search,
+          Bytes staging_bytes)
+      : Mover(table, tiers), pinner_(pinner), search_(search), checksummer_(staging_bytes) {}
 
  private:
   struct Departure {
@@ -27,6 +31,10 @@ class Evictor final : public Mover {
   Outcome Advance() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
   void Abandon() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
   bool FetcherHasWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  // Whether that much is idle, or can be made so without pinning.
+  bool FindHostMemory(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  // The first that need not wait for host memory to be pinned.
+  const Segment* NextToLeave() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
   void Depart(const Segment& segment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
   // Asking again would fail again, so the segment is left to drains from now on.
   void Refuse(const Segment& segment, const char* why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
@@ -35,7 +43,10 @@ class Evictor final : public Mover {
   bool Poll(Departure& departure) const;
   void FinishFirst() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
 
+  Pinner& pinner_;
+  TableSearch& search_;
   Checksummer checksummer_;
+  EarlyCopier copier_{table, tiers, checksummer_};
   std::list<Departure> departures_;
 };
 

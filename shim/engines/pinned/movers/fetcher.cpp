@@ -9,13 +9,13 @@ namespace {
 
 // Enough to keep the copy engine busy while a segment is mapped. A miss waits behind all of them.
 constexpr std::size_t kMostInFlight = 4;
-constexpr Bytes kIdleHostBytes = MiB(512);
 
 }  // namespace
 
 Mover::Outcome Fetcher::Begin() {
   const Segment* segment = transfers_.size() < kMostInFlight ? table.NextFetch() : nullptr;
-  if (segment == nullptr || tiers.card.room() < segment->size()) return Outcome::kIdle;
+  if (segment == nullptr || tiers.card.room() < segment->size() + table.earmarked())
+    return Outcome::kIdle;
 
   const bool worthless = table.MayDiscard(*segment) && segment->vitals.Cold(table.now());
   const tracer::MoveCause cause =
@@ -56,23 +56,16 @@ Mover::Outcome Fetcher::Advance() {
         progress == Event::Progress::kDone &&
         Map(segment.range.address, contents.backing, tiers.accessors()) == CUDA_SUCCESS;
   }
-  const bool stays = segment.placement == Placement::kResident;
-  {
-    Transfer transfer = std::move(transfers_.front());
-    transfers_.pop_front();
-    if (!contents.mapped) {
-      ReadFarInstead(std::move(transfer.claim));
-      return Outcome::kProgressed;
-    }
-    ReportMove({transfer.began_ns, 0, tiers.device(), segment.place.allocation,
-                segment.place.offset, segment.size(), tracer::Direction::kToGpu, transfer.cause});
-    tiers.NoteTransfer(segment.size(), transfer.start, transfer.end);
-    if (stays) mapper.DropCopy(transfer.claim);
+  Transfer transfer = std::move(transfers_.front());
+  transfers_.pop_front();
+  if (!contents.mapped) {
+    ReadFarInstead(std::move(transfer.claim));
+    return Outcome::kProgressed;
   }
-  if (stays) {
-    const Unlocked unlocked(table.mutex);
-    tiers.host.Trim(kIdleHostBytes);
-  }
+  ReportMove({transfer.began_ns, 0, tiers.device(), segment.place.allocation, segment.place.offset,
+              segment.size(), tracer::Direction::kToGpu, transfer.cause});
+  tiers.NoteTransfer(segment.size(), transfer.start, transfer.end);
+  if (segment.placement == Placement::kResident) mapper.DropCopy(transfer.claim);
   return Outcome::kProgressed;
 }
 

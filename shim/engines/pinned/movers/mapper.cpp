@@ -7,18 +7,16 @@ namespace forefetch::pinned {
 
 std::optional<Backing> Mapper::Take(Tier tier, Bytes size) const {
   table_.mutex.AssertHeld();
-  const std::vector<Bytes> sizes = ChunkSizesFor(size);
   while (true) {
-    auto chunks = WhileUnlocked(table_.mutex, [&] { return tiers_[tier].Take(sizes); });
+    auto chunks = WhileUnlocked(table_.mutex, [&] { return tiers_[tier].Take(size); });
     if (chunks || tier == Tier::kCard) return chunks;
     const Segment* spare = nullptr;
     const bool found = table_.Any([&](const Segment& segment) {
       spare = &segment;
-      return segment.state == State::kResident && segment.pins == 0 &&
-             !segment.contents.copy.empty();
+      return segment.state == State::kResident && !segment.contents.copy.empty();
     });
     if (!found) return std::nullopt;
-    DropCopy(Claim(table_, *spare));
+    DropSpareCopy(*spare);
   }
 }
 
@@ -36,6 +34,14 @@ CUresult Mapper::BackAnywhere(const Claim& claim, Tier preferred) const {
 }
 
 CUresult Mapper::MapFar(const Claim& claim) const { return MapTo(claim, claim.contents().copy); }
+
+void Mapper::UnmapFar(const Claim& claim) const {
+  table_.mutex.AssertHeld();
+  Contents& contents = claim.contents();
+  const auto unmap = [&] { return Unmap(claim.segment().range.address, contents.backing); };
+  if (WhileUnlocked(table_.mutex, unmap) == CUDA_SUCCESS)
+    contents = {.copy = std::move(contents.backing)};
+}
 
 CUresult Mapper::MapTo(const Claim& claim, Backing& chunks) const {
   table_.mutex.AssertHeld();
@@ -56,6 +62,13 @@ CUresult Mapper::MapInPlace(const Segment& segment) const {
 void Mapper::DropCopy(const Claim& claim) const {
   tiers_.Give(claim.contents().copy);
   claim.contents().copy_digest.reset();
+  claim.contents().copied_early = false;
+}
+
+void Mapper::DropSpareCopy(const Segment& segment) const {
+  table_.mutex.AssertHeld();
+  Backing copy = table_.TakeSpareCopy(segment);
+  tiers_.Give(copy);
 }
 
 bool Mapper::Discard(const Claim& claim) const {

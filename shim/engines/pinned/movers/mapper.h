@@ -23,11 +23,15 @@ class Mapper {
   CUresult BackAnywhere(const Claim& claim, Tier preferred) const;
   // Maps an away segment's host copy in its place.
   CUresult MapFar(const Claim& claim) const;
+  // The reverse. On failure it stays far.
+  void UnmapFar(const Claim& claim) const;
   // Maps a segment that is away or empty, as best it can.
   CUresult MapInPlace(const Segment& segment) const;
 
   // Gives up a host copy that the card's memory makes needless.
   void DropCopy(const Claim& claim) const;
+  // The same without a claim, if the segment is resident.
+  void DropSpareCopy(const Segment& segment) const;
   // Empties a segment that rule 8 has let go. False if the driver refuses.
   bool Discard(const Claim& claim) const;
   // Empties a segment whose region is being freed.

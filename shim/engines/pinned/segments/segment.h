@@ -8,6 +8,7 @@
 
 #include "prefetch/model/outlook.h"
 #include "shim/cuda/lanes.h"
+#include "shim/engines/pinned/segments/small_buffer.h"
 #include "shim/engines/pinned/tiers/mapping.h"
 #include "shim/engines/vitals.h"
 
@@ -30,7 +31,9 @@ struct Contents {
   bool mapped = false;
   Backing copy;  // A streamed segment's host memory, which it keeps while it is on the card.
   std::optional<Digest> copy_digest;
-  int dirty_streak = 0;  // Departures in a row that found it changed.
+  int dirty_streak = 0;       // Departures in a row that found it changed.
+  bool copied_early = false;  // Since it last arrived.
+  int wasted_copies = 0;      // Early ones in a row that were out of date when it left.
 
   State state() const {
     if (backing.empty()) return copy.empty() ? State::kEmpty : State::kAway;
@@ -51,8 +54,13 @@ struct Segment {
   }
   // Otherwise it is never unmapped while launches run. Drains may still move it.
   bool streamable() const { return !bulky && !grounded && !vitals.kept(); }
+  // A table that names it may be followed at any time. A plan streams it all the same.
+  bool may_leave() const { return streamable() && (!tabled || planned); }
   bool dead() const { return vitals.dead() && !in_use(); }
-  bool belongs_off_card() const { return placement.value_or(Placement::kFar) == Placement::kFar; }
+  bool offloaded() const {
+    return placement.value_or(Placement::kResident) != Placement::kResident;
+  }
+  bool belongs_far() const { return placement == Placement::kFar; }
 
   tracer::Place place;  // In its region.
   Range range;
@@ -62,21 +70,34 @@ struct Segment {
   Contents contents;  // Its claimant's, while it moves.
   Vitals vitals;
 
-  Bytes extent_size = 0;               // Of the latest extent to take it up.
-  bool bulky = false;                  // That extent is too large to stream.
-  bool grounded = false;               // Launches do not report it, or a move has failed.
-  bool escaped = false;                // It has been counted among the escapes.
-  std::optional<Placement> placement;  // Under the current plan.
+  Bytes extent_size = 0;  // Of the latest extent to take it up.
+  bool bulky = false;     // That extent is too large to stream.
+  bool grounded = false;  // Launches do not report it, or a move has failed.
+  bool escaped = false;   // It has been counted among the escapes.
+  std::optional<Placement> placement;
+  bool planned = false;  // That is a plan's placement, not the improviser's.
+
+  Witnesses witnesses;
+  bool searched = false;  // At some time.
+  bool tabled = false;    // Its address has been found in device memory.
 
   int pins = 0;     // Launches that count on its being mapped.
   int waiters = 0;  // Calls that are about to.
   Mentions mentions;
   Outlook outlook;
 
+  bool departing = false;                    // The evictor has claimed it.
   bool evicting = false;                     // Asked to leave, and not yet unmapped.
   std::optional<std::vector<Event>> fences;  // Once its grace is over: what unmapping waits for.
   std::optional<Tick> fetch_due;             // Its key in the fetch queue.
   bool missed = false;                       // A launch asked for that fetch, and no plan had.
+
+  struct CopyRequest {
+    Tick due;
+    std::vector<Event> fences;
+  };
+  std::optional<CopyRequest> copy_request;
+  bool copying = false;  // Its backing is being read, so it must not be given up.
 };
 
 }  // namespace forefetch::pinned

@@ -1,5 +1,6 @@
 // What keeps a segment's contents: live tensors, launches, and leases that outlive their calls.
 #include "absl/cleanup/cleanup.h"
+#include "base/counters.h"
 #include "shim/engines/pinned/segments/segment_table.h"
 
 namespace forefetch::pinned {
@@ -21,6 +22,7 @@ void SegmentTable::Abandon(Span segments) {
     Edit(*segment, [&, stamp = horizon_.Now(), tick = now_](Segment& own) {
       own.vitals.Die(stamp, tick);
       own.bulky = false;
+      own.tabled = false;
     });
     // Host memory is given back unasked. Device memory waits until it is wanted.
     if (segment->state != State::kResident && segment->state != State::kEmpty) horizon_.Watch();
@@ -98,6 +100,28 @@ SegmentTable::Lease::~Lease() {
   }
 }
 
+Witnesses SegmentTable::TakeWitnesses(const Segment& segment) {
+  // A plan streams it whatever is found, but the improviser may have to take over.
+  if (segment.planned && segment.searched) return {};
+  Own(segment).searched = true;
+  return std::exchange(Own(segment).witnesses, {});
+}
+
+void SegmentTable::NoteTable(const Segment& segment) {
+  if (!std::exchange(Own(segment).tabled, true)) ++ProcessCounters().pointer_tables;
+  if (!segment.may_leave()) CancelEviction(segment);
+}
+
+void SegmentTable::Witness(const Work& work, const std::shared_ptr<SmallBuffer>& buffer) {
+  const void* lane = lanes_.Of(work.stream).get();
+  buffer->shared |= buffer->lane != nullptr && buffer->lane != lane;
+  buffer->lane = lane;
+  for (const Access& access : work.accesses) {
+    for (const Segment* segment : In(access.span))
+      Own(*segment).witnesses.Add(buffer, access.extent, work.tick);
+  }
+}
+
 void SegmentTable::EndLaunch(const Work& work) {
   const absl::Cleanup unpin = [&] {
     mutex.AssertHeld();
@@ -111,6 +135,7 @@ void SegmentTable::EndLaunch(const Work& work) {
   };
   const std::shared_ptr<Lane>& lane = lanes_.Of(work.stream);
   lane->NoteLaunch();
+  issued_before_ = std::max(issued_before_, work.tick + 1);
   for (const Access& access : work.accesses) {
     for (const Segment* segment : In(access.span)) Own(*segment).mentions.Add(lane);
   }

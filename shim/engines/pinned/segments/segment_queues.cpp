@@ -9,20 +9,29 @@ namespace {
 
 // A stream that has gone quiet never launches its grace. This many launches elsewhere do instead.
 constexpr Tick kQuietGrace = 64;
+constexpr int kMostWastedCopies = 2;
 
 }  // namespace
 
-void SegmentTable::Place(const Segment& segment, std::optional<Placement> placement) {
-  Own(segment).placement = placement;
+void SegmentTable::Place(const Segment& segment, Placement placement, bool planned) {
+  Edit(segment, [&](Segment& own) { own.placement = placement; });
+  Own(segment).planned = planned;
 }
 
-void SegmentTable::ForgetPlan() {
-  for (const auto& [end, segment] : segments_) segment->placement.reset();
-  CancelRequests();
+void SegmentTable::ForgetPlacements() {
+  for (const auto& [end, segment] : segments_) {
+    Edit(*segment, [](Segment& own) { own.placement.reset(); });
+    segment->planned = false;
+    if (!segment->may_leave()) CancelEviction(*segment);
+  }
 }
 
 void SegmentTable::Follow(const Segment& segment, Move::Kind kind, Tick due) {
-  if (!segment.streamable() || !segment.placement) return;
+  if (!segment.streamable()) return;
+  if (kind == Move::Kind::kCopy) {
+    RequestCopy(segment, due);
+    return;
+  }
   Own(segment).outlook.Expect(due);
   if (kind == Move::Kind::kBring) {
     // A launch that waits for it has already put it first in line.
@@ -43,11 +52,12 @@ bool SegmentTable::PastGrace(const Segment& segment) const {
 const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> eligible,
                                     bool prefer_large) const {
   const Segment* victim = nullptr;
-  std::tuple<bool, double, tracer::AllocationId> best;
+  std::tuple<bool, bool, double, tracer::AllocationId> best;
   for (const auto& [end, segment] : segments_) {
     if (!segment->displaceable() || !eligible(*segment)) continue;
-    // Dead memory goes first, unless the plan expects the allocator to hand it out again.
-    const std::tuple rank(segment->dead() && !segment->placement,
+    // Dead memory goes first, unless the plan expects the allocator to hand it out again. Then goes
+    // what was to leave anyway, since it has its host memory.
+    const std::tuple rank(segment->dead() && !segment->planned, segment->offloaded(),
                           static_cast<double>(segment->outlook.Distance(now_) + 1) *
                               (prefer_large ? static_cast<double>(segment->extent_size) : 1),
                           ~segment->place.allocation);
@@ -59,7 +69,7 @@ const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> elig
 }
 
 void SegmentTable::RequestEviction(const Segment& segment) {
-  if (!segment.streamable() || segment.evicting) return;
+  if (!segment.may_leave() || segment.evicting) return;
   in_grace_.push_back(&segment);
   Own(segment).evicting = true;
 }
@@ -83,8 +93,11 @@ void SegmentTable::FenceEvictions() {
       ++it;
       continue;
     }
-    if (segment.state == State::kResident) {
+    if (segment.state == State::kResident ||
+        (segment.state == State::kFar && segment.placement && !segment.belongs_far())) {
       std::vector<Event> fences = segment.mentions.Mark();
+      // Whatever followed a freed table has been issued, so the fences cover it.
+      segment.witnesses.Fence(issued_before_);
       fenced_.push_back(&segment);
       segment.fences = std::move(fences);
     } else {
@@ -119,15 +132,67 @@ void SegmentTable::CancelRequests() {
     segment->evicting = false;
     segment->fences.reset();
     segment->fetch_due.reset();
+    segment->copy_request.reset();
   }
+  copies_.clear();
   in_grace_.clear();
   fenced_.clear();
   fetches_.clear();
   moved.SignalAll();
 }
 
-const Segment* SegmentTable::NextEviction() const {
-  return fenced_.empty() || fenced_.front()->state == State::kMoving ? nullptr : fenced_.front();
+void SegmentTable::RequestCopy(const Segment& segment, Tick due) {
+  const Contents& contents = segment.contents;
+  if (capturing_ || segment.state != State::kResident || segment.copying || segment.copy_request ||
+      contents.wasted_copies >= kMostWastedCopies ||
+      (!contents.copy.empty() && contents.dirty_streak == 0)) {
+    return;
+  }
+  Own(segment).copy_request = {due, segment.mentions.Mark()};
+  copies_.emplace(due, segment.range.address);
+  requested.SignalAll();
+}
+
+void SegmentTable::CancelCopy(const Segment& segment) {
+  if (segment.copy_request) copies_.erase({segment.copy_request->due, segment.range.address});
+  Own(segment).copy_request.reset();
+}
+
+const Segment* SegmentTable::NextCopy() {
+  while (!copies_.empty()) {
+    const Segment& segment = *At(copies_.begin()->second);
+    if (segment.state == State::kResident && !segment.fences && !segment.vitals.dead() &&
+        segment.may_leave() && segment.offloaded()) {
+      return &segment;
+    }
+    CancelCopy(segment);
+  }
+  return nullptr;
+}
+
+Backing SegmentTable::BeginCopy(const Segment& segment) {
+  CancelCopy(segment);
+  ++copying_;
+  Own(segment).copying = true;
+  Own(segment).contents.copy_digest.reset();
+  return std::exchange(Own(segment).contents.copy, {});
+}
+
+void SegmentTable::EndCopy(const Segment& segment, Backing copy, std::optional<Digest> digest) {
+  Contents& contents = Own(segment).contents;
+  contents.copy = std::move(copy);
+  contents.copy_digest = digest;
+  contents.copied_early = digest.has_value();
+  if (!digest) contents.wasted_copies = kMostWastedCopies;
+  Own(segment).copying = false;
+  --copying_;
+  ++moves_done_;
+  Wake();
+}
+
+void SegmentTable::Earmark(std::int64_t bytes) {
+  earmarked_ += bytes;
+  requested.SignalAll();
 }
 
 const Segment* SegmentTable::NextFetch() {
@@ -143,7 +208,7 @@ const Segment* SegmentTable::NextFetch() {
 
 Bytes SegmentTable::Freeing() const {
   Bytes bytes = departing_bytes_;
-  for (const Segment* segment : fenced_) bytes += segment->size();
+  for (const Segment* segment : fenced_) bytes += segment->on_host() ? 0 : segment->size();
   return bytes;
 }
 

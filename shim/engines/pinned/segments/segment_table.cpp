@@ -32,9 +32,11 @@ SegmentTable::Claim::Claim(SegmentTable& table, const Segment& segment, Errand e
     : table_(&table), segment_(&Own(segment)), errand_(errand) {
   table.mutex.AssertHeld();
   Invariant(segment.state != State::kMoving, "a segment has one claimant");
+  Invariant(!segment.copying, "a segment keeps its backing while that is copied");
   Invariant(segment.pins == 0, "a pinned segment stays as it is");
   table.Edit(segment, [](Segment& own) { own.state = State::kMoving; });
   if (errand == Errand::kArrival) ++table.arriving_;
+  segment_->departing = errand == Errand::kDeparture;
   if (errand == Errand::kDeparture) {
     ++table.departing_;
     table.departing_bytes_ += segment.size();
@@ -83,6 +85,8 @@ void SegmentTable::Count(Totals& totals, const Segment& segment, Bytes size) {
   if (live && !resident) totals.stranded += size;
   if (segment.state == State::kFar) totals.far += size;
   if (!segment.streamable()) totals.unstreamable += size;
+  if (segment.streamable() && live) totals.movable += size;
+  if (live && segment.offloaded()) totals.offloaded += size;
   if (!segment.streamable() && resident) totals.fixed += size;
   if (segment.vitals.has_ended_lease()) totals.expiring += size;
 }
@@ -105,6 +109,7 @@ void SegmentTable::Edit(const Segment& segment, absl::FunctionRef<void(Segment&)
   change(Own(segment));
   Tally(segment, true);
   if (segment.streamable()) return;
+  CancelCopy(segment);
   CancelEviction(segment);
   CancelFetch(segment);
 }
@@ -133,6 +138,7 @@ void SegmentTable::Remove(const Segment& segment) {
   Invariant(segment.state == State::kEmpty && !segment.in_use(), "a removed segment holds nothing");
   CancelEviction(segment);
   CancelFetch(segment);
+  CancelCopy(segment);
   Tally(segment, false);
   unbacked_.erase(segment.range.address);
   segments_.erase(segment.range.end());
@@ -151,6 +157,20 @@ Segments SegmentTable::In(Span span) const {
 const Segment* SegmentTable::At(CUdeviceptr address) const {
   const auto it = segments_.upper_bound(address);
   return it != segments_.end() && it->second->range.Holds(address) ? it->second.get() : nullptr;
+}
+
+Range SegmentTable::Bounds() const {
+  if (segments_.empty()) return {};
+  const CUdeviceptr first = segments_.begin()->second->range.address;
+  return {first, segments_.rbegin()->first - first};
+}
+
+Backing SegmentTable::TakeSpareCopy(const Segment& segment) {
+  if (segment.state != State::kResident) return {};
+  Contents& contents = Own(segment).contents;
+  contents.copy_digest.reset();
+  contents.copied_early = false;
+  return std::exchange(contents.copy, {});
 }
 
 void SegmentTable::ForEach(absl::FunctionRef<void(const Segment&)> visit) const {

@@ -33,8 +33,10 @@ class SegmentTable {
     Bytes stranded = 0;  // Live, and not resident.
     Bytes far = 0;
     Bytes unstreamable = 0;
-    Bytes fixed = 0;     // Unstreamable and resident.
-    Bytes expiring = 0;  // Under a lease that has ended while its work may not have.
+    Bytes offloaded = 0;  // Live, and placed where it needs host memory.
+    Bytes movable = 0;    // Live and streamable.
+    Bytes fixed = 0;      // Unstreamable and resident.
+    Bytes expiring = 0;   // Under a lease that has ended while its work may not have.
 
     bool operator==(const Totals&) const = default;
   };
@@ -117,6 +119,8 @@ class SegmentTable {
   // The live segments that are empty.
   const absl::btree_set<CUdeviceptr>& unbacked() const FOREFETCH_LOCKED { return unbacked_; }
   const Segment* At(CUdeviceptr address) const FOREFETCH_LOCKED;
+  // From the first segment to the last.
+  Range Bounds() const FOREFETCH_LOCKED;
   const Totals& totals() const FOREFETCH_LOCKED { return totals_; }
   bool any_unstreamable() const { return any_unstreamable_.load(std::memory_order_relaxed); }
   // Takes it out of streaming and of plans for good.
@@ -135,6 +139,11 @@ class SegmentTable {
   void BeginLaunch(Tick tick) FOREFETCH_LOCKED { now_ = std::max(now_, tick); }
   // Ends a lease that was handed over, and notes that the work's stream has named its segments.
   void EndLaunch(const Work& work) FOREFETCH_LOCKED;
+  // The kernel is given the buffer beside its segments.
+  void Witness(const Work& work, const std::shared_ptr<SmallBuffer>& buffer) FOREFETCH_LOCKED;
+  // Hands over the buffers that have to be searched before the segment is unmapped.
+  Witnesses TakeWitnesses(const Segment& segment) FOREFETCH_LOCKED;
+  void NoteTable(const Segment& segment) FOREFETCH_LOCKED;
   void ForgetStream(CUstream stream) FOREFETCH_LOCKED { lanes_.Close(stream); }
   Horizon& horizon() FOREFETCH_LOCKED { return horizon_; }
   // Call it once the horizon has moved.
@@ -145,9 +154,10 @@ class SegmentTable {
 
   // Moves: segment_queues.cpp.
 
-  void Place(const Segment& segment, std::optional<Placement> placement) FOREFETCH_LOCKED;
-  // Withdraws every placement and every request.
-  void ForgetPlan() FOREFETCH_LOCKED;
+  void Place(const Segment& segment, Placement placement, bool planned) FOREFETCH_LOCKED;
+  void ForgetPlacements() FOREFETCH_LOCKED;
+  // Takes the host memory from a resident segment, in use or not. Nothing if it is being moved.
+  Backing TakeSpareCopy(const Segment& segment) FOREFETCH_LOCKED;
   void Follow(const Segment& segment, Move::Kind kind, Tick due) FOREFETCH_LOCKED;
   // Whether no kernel yet to be launched can be expected to follow a pointer into the segment.
   bool PastGrace(const Segment& segment) const FOREFETCH_LOCKED;
@@ -163,14 +173,24 @@ class SegmentTable {
   void DemandFetch(const Segment& segment, Tick launch, bool missed) FOREFETCH_LOCKED;
   void CancelFetch(const Segment& segment) FOREFETCH_LOCKED;
   void CancelRequests() FOREFETCH_LOCKED;
+  // Past their grace, in the order in which they were asked to leave.
+  const std::deque<const Segment*>& evictions() const FOREFETCH_LOCKED { return fenced_; }
   // Null if there is none, or it must wait.
-  const Segment* NextEviction() const FOREFETCH_LOCKED;
+  const Segment* NextCopy() FOREFETCH_LOCKED;
+  // Bracket an early write-back, which has the segment's host memory meanwhile.
+  Backing BeginCopy(const Segment& segment) FOREFETCH_LOCKED;
+  void EndCopy(const Segment& segment, Backing copy, std::optional<Digest> digest) FOREFETCH_LOCKED;
   const Segment* NextFetch() FOREFETCH_LOCKED;
   // Device memory that evictions will free without another launch.
   Bytes Freeing() const FOREFETCH_LOCKED;
 
+  // Room that an allocation is waiting for, and that is therefore not the fetcher's.
+  Bytes earmarked() const FOREFETCH_LOCKED { return earmarked_; }
+  void Earmark(std::int64_t bytes) FOREFETCH_LOCKED;
+
   int arriving() const FOREFETCH_LOCKED { return arriving_; }
-  int in_flight() const FOREFETCH_LOCKED { return arriving_ + departing_; }
+  int in_flight() const FOREFETCH_LOCKED { return arriving_ + departing_ + copying_; }
+  bool movers_idle() const FOREFETCH_LOCKED { return in_flight() == 0 && fetches_.empty(); }
   void AwaitMovers() FOREFETCH_LOCKED;
   std::uint64_t moves_done() const FOREFETCH_LOCKED { return moves_done_; }
 
@@ -194,6 +214,8 @@ class SegmentTable {
   void Edit(const Segment& segment, absl::FunctionRef<void(Segment&)> change) FOREFETCH_LOCKED;
   void Tally(const Segment& segment, bool present) FOREFETCH_LOCKED;
   void Wake();
+  void RequestCopy(const Segment& segment, Tick due) FOREFETCH_LOCKED;
+  void CancelCopy(const Segment& segment) FOREFETCH_LOCKED;
 
   const Tick grace_;
   std::atomic<bool> any_unstreamable_ = false;
@@ -205,10 +227,14 @@ class SegmentTable {
   Lanes lanes_ ABSL_GUARDED_BY(mutex);
   Horizon horizon_ ABSL_GUARDED_BY(mutex);
   Tick now_ ABSL_GUARDED_BY(mutex) = 0;
+  Tick issued_before_ ABSL_GUARDED_BY(mutex) = 0;  // One past the latest to reach the driver.
 
   std::vector<const Segment*> in_grace_ ABSL_GUARDED_BY(mutex);
   std::deque<const Segment*> fenced_ ABSL_GUARDED_BY(mutex);
   absl::btree_set<std::pair<Tick, CUdeviceptr>> fetches_ ABSL_GUARDED_BY(mutex);
+  absl::btree_set<std::pair<Tick, CUdeviceptr>> copies_ ABSL_GUARDED_BY(mutex);
+  Bytes earmarked_ ABSL_GUARDED_BY(mutex) = 0;
+  int copying_ ABSL_GUARDED_BY(mutex) = 0;
   int arriving_ ABSL_GUARDED_BY(mutex) = 0;
   int departing_ ABSL_GUARDED_BY(mutex) = 0;
   Bytes departing_bytes_ ABSL_GUARDED_BY(mutex) = 0;

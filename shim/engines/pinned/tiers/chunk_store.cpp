@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/counters.h"
 #include "base/driver.h"
 #include "shim/engines/pinned/tiers/mapping.h"
@@ -11,9 +11,9 @@
 namespace forefetch::pinned {
 namespace {
 
-// Mapping costs by the handle. So a large segment takes one chunk, cut to its size, which suits the
-// model's other weights of that size.
-// Small segments come in more sizes, and share a few so that chunks need not be made afresh.
+// Mapping device memory costs by the handle. So there a large segment takes one chunk, cut to its
+// size, which suits the model's other weights of that size. Small segments come in more sizes, and
+// pinning is slow, so otherwise a few sizes are shared and chunks need not be made afresh.
 constexpr std::array kSharedSizes = {MiB(32), MiB(8), kGranule};
 constexpr Bytes kMostIdle = MiB(256);
 
@@ -26,16 +26,6 @@ bool AddWithin(std::atomic<Bytes>& level, Bytes amount, Bytes limit) {
 }
 
 }  // namespace
-
-std::vector<Bytes> ChunkSizesFor(Bytes bytes) {
-  if (bytes > kSharedSizes.front()) return {bytes};
-  std::vector<Bytes> sizes;
-  for (const Bytes size : kSharedSizes) {
-    sizes.insert(sizes.end(), bytes / size, size);
-    bytes %= size;
-  }
-  return sizes;
-}
 
 CUmemAllocationProp DeviceMemory(CUdevice device) {
   CUmemAllocationProp properties{};
@@ -57,27 +47,102 @@ ChunkStore::ChunkStore(CUdevice device, HostLedger* ledger)
       ledger_(ledger),
       properties_(ledger != nullptr ? HostMemoryNear(device) : DeviceMemory(device)) {}
 
-std::optional<Backing> ChunkStore::Take(std::span<const Bytes> sizes) {
-  const Bytes total = std::reduce(sizes.begin(), sizes.end());
-  if (!AddWithin(used_, total, limit_)) return std::nullopt;
-  // Every idle chunk that fits is claimed before any is destroyed to make way for a new one.
-  std::vector<std::optional<Chunk>> found;
-  found.reserve(sizes.size());
-  for (const Bytes size : sizes) found.push_back(PopIdle(size, true));
-  Backing chunks;
-  Bytes missing = 0;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    const std::optional<Chunk> chunk = found[i] || missing > 0 ? found[i] : Create(sizes[i]);
-    if (chunk) {
-      chunks.push_back(*chunk);
+Bytes ChunkStore::ChunkSize(Bytes whole, Bytes rest) const {
+  if (ledger_ == nullptr && whole > kSharedSizes.front()) return whole;
+  return *std::ranges::find_if(kSharedSizes, [&](Bytes size) { return size <= rest; });
+}
+
+Bytes ChunkStore::AddIdle(Backing& chunks, Bytes whole, Bytes rest) {
+  const absl::MutexLock lock(&mutex_);
+  if (ledger_ != nullptr && rest == whole) {
+    for (Bytes left = whole; left > 0; left -= ChunkSize(whole, left))
+      ++asked_[ChunkSize(whole, left)];
+  }
+  for (Bytes left = rest; left > 0;) {
+    const Bytes size = ChunkSize(whole, left);
+    const auto it = idle_.find(size);
+    if (it != idle_.end()) {
+      chunks.push_back(idle_.extract(it).mapped());
+      rest -= size;
+      left = std::min(left, rest);
+    } else if (ledger_ != nullptr) {
+      left = size - kGranule;  // Smaller chunks do as well.
     } else {
-      missing += sizes[i];
+      break;
     }
   }
-  if (missing == 0) return chunks;
-  used_ -= missing;
+  return rest;
+}
+
+std::optional<Backing> ChunkStore::Take(Bytes size) {
+  if (!AddWithin(used_, size, limit_)) return std::nullopt;
+  Backing chunks;
+  Bytes rest = AddIdle(chunks, size, size);
+  if (rest == 0) return chunks;
+  ++takers_;
+  const absl::Cleanup done = [this] { --takers_; };
+  const absl::MutexLock lock(&creating_);
+  while ((rest = AddIdle(chunks, size, rest)) > 0) {
+    const Bytes next = ChunkSize(size, rest);
+    // Idle host memory of another size makes way, although no limit forces it to.
+    while (ledger_ != nullptr &&
+           held_ + next > std::max<Bytes>(used_, goal_) + kSharedSizes.front() &&
+           DestroyIdle(next)) {
+    }
+    std::optional<Chunk> chunk = Create(next);
+    while (!chunk && DestroyIdle(next)) chunk = Create(next);
+    if (!chunk) {
+      used_ -= rest;
+      Give(chunks);
+      return std::nullopt;
+    }
+    chunks.push_back(*chunk);
+    rest -= next;
+  }
+  return chunks;
+}
+
+std::optional<Backing> ChunkStore::TakeIdle(Bytes size) {
+  if (Lacking(size) > 0 || !AddWithin(used_, size, limit_)) return std::nullopt;
+  Backing chunks;
+  const Bytes rest = AddIdle(chunks, size, size);
+  if (rest == 0) return chunks;
+  used_ -= rest;
   Give(chunks);
   return std::nullopt;
+}
+
+// The rest of the budget is not ours to guess with: another device may need it.
+bool ChunkStore::WantsMore() const {
+  return takers_ == 0 && held_ + kGranule <= goal_ && ledger_->left() >= 2 * Minus(goal_, used_);
+}
+
+Bytes ChunkStore::Lacking(Bytes size) const {
+  const absl::MutexLock lock(&mutex_);
+  for (const Bytes shared : kSharedSizes)
+    size -= std::min<Bytes>(size / shared, idle_.count(shared)) * shared;
+  return size > 0 ? ChunkSize(size, size) : 0;
+}
+
+Bytes ChunkStore::Scarcest() const {
+  const absl::MutexLock lock(&mutex_);
+  Bytes scarcest = kGranule;
+  double least = std::numeric_limits<double>::infinity();
+  for (const auto& [size, asked] : asked_) {
+    const double share = static_cast<double>(idle_.count(size)) / static_cast<double>(asked);
+    if (share > least || held_ + size > goal_) continue;
+    least = share;
+    scarcest = size;
+  }
+  return scarcest;
+}
+
+bool ChunkStore::Grow(Bytes size) {
+  const absl::MutexLock creating(&creating_);
+  const std::optional<Chunk> chunk = Create(size);
+  const absl::MutexLock lock(&mutex_);
+  if (chunk) idle_.emplace(size, *chunk);
+  return chunk.has_value();
 }
 
 void ChunkStore::Give(std::span<const Chunk> chunks) {
@@ -102,27 +167,24 @@ void ChunkStore::TrimIdle() {
     keep = std::min(std::max(keep, regretted_), kMostIdle);
   }
   const Bytes before = held_;
-  Trim(keep);
+  Trim(std::max(keep, Minus(goal_, used_)));
   const absl::MutexLock lock(&mutex_);
   trimmed_ += Minus(before, held_);
 }
 
 void ChunkStore::ForgetDemand() {
   const absl::MutexLock lock(&mutex_);
-  trimmed_ = regretted_ = 0;
-}
-
-std::optional<Chunk> ChunkStore::PopIdle(Bytes size, bool exact) {
-  const absl::MutexLock lock(&mutex_);
-  auto it = idle_.lower_bound(size);
-  if (it == idle_.end() && !idle_.empty()) --it;
-  if (it == idle_.end() || (exact && it->first != size)) return std::nullopt;
-  return idle_.extract(it).mapped();
+  goal_ = trimmed_ = regretted_ = 0;
 }
 
 bool ChunkStore::DestroyIdle(Bytes wanted) {
-  const std::optional<Chunk> chunk = PopIdle(wanted, false);
-  if (!chunk) return false;
+  std::optional<Chunk> chunk;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (idle_.empty()) return false;
+    const auto larger = idle_.lower_bound(wanted);
+    chunk = idle_.extract(larger != idle_.end() ? larger : std::prev(larger)).mapped();
+  }
   Unmap(chunk->alias, {&*chunk, 1});
   Cuda().MemAddressFree(chunk->alias, chunk->size);
   Cuda().MemRelease(chunk->handle);
@@ -151,12 +213,7 @@ void ChunkStore::Refund(Bytes size) {
 }
 
 std::optional<Chunk> ChunkStore::Create(Bytes size) {
-  // Idle host memory of another size makes way too, although no limit forces it to.
-  while (ledger_ != nullptr && held_ + size > used_ + kSharedSizes.front() && DestroyIdle(size)) {
-  }
-  while (!Charge(size)) {
-    if (!DestroyIdle(size)) return std::nullopt;
-  }
+  if (!Charge(size)) return std::nullopt;
   {
     const absl::MutexLock lock(&mutex_);
     regretted_ += std::min(trimmed_, size);

@@ -24,9 +24,6 @@ struct Chunk {
 };
 using Backing = std::vector<Chunk>;
 
-// The sizes of the chunks that back a segment: the same on device and host.
-std::vector<Bytes> ChunkSizesFor(Bytes bytes);
-
 CUmemAllocationProp DeviceMemory(CUdevice device);
 // Pinned memory on the NUMA node nearest the device.
 CUmemAllocationProp HostMemoryNear(CUdevice device);
@@ -41,7 +38,9 @@ class ChunkStore {
   ~ChunkStore() { Trim(0); }
 
   // Nothing if the limit, the ledger or the driver refuses.
-  std::optional<Backing> Take(std::span<const Bytes> sizes) ABSL_LOCKS_EXCLUDED(mutex_);
+  std::optional<Backing> Take(Bytes size) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  // The same, if no chunk has to be made for it.
+  std::optional<Backing> TakeIdle(Bytes size) ABSL_LOCKS_EXCLUDED(mutex_);
   void Give(std::span<const Chunk> chunks) ABSL_LOCKS_EXCLUDED(mutex_);
   // Returns idle chunks to the driver until no more than `keep` bytes are idle or over the limit.
   void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -50,6 +49,17 @@ class ChunkStore {
   // The program has freed a model, so what it asked for before says nothing of what comes.
   void ForgetDemand() ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // For pinning ahead. Up to `goal` bytes are held even if they are idle.
+  void set_goal(Bytes goal) { goal_ = goal; }
+  Bytes goal() const { return goal_; }
+  bool WantsMore() const;
+  // The size of a chunk that `TakeIdle(size)` lacks, or 0.
+  Bytes Lacking(Bytes size) const ABSL_LOCKS_EXCLUDED(mutex_);
+  // The size of which the least is idle, for how often it is asked for.
+  Bytes Scarcest() const ABSL_LOCKS_EXCLUDED(mutex_);
+  // Adds an idle chunk.
+  bool Grow(Bytes size) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+
   void set_limit(Bytes limit) { limit_ = limit; }
   Bytes limit() const { return limit_; }
   Bytes used() const { return used_; }
@@ -57,8 +67,10 @@ class ChunkStore {
   Bytes room() const { return Minus(limit_, used_); }
 
  private:
-  // Of that size, or unless `exact` the nearest: larger if there is one.
-  std::optional<Chunk> PopIdle(Bytes size, bool exact) ABSL_LOCKS_EXCLUDED(mutex_);
+  // The size of the next chunk to make, for a segment of `whole` bytes that still lacks `rest`.
+  Bytes ChunkSize(Bytes whole, Bytes rest) const;
+  // Adds the idle chunks that suit such a segment, and returns what it lacks then.
+  Bytes AddIdle(Backing& chunks, Bytes whole, Bytes rest) ABSL_LOCKS_EXCLUDED(mutex_);
   // Destroys an idle chunk, of about `wanted` bytes if there is one.
   bool DestroyIdle(Bytes wanted) ABSL_LOCKS_EXCLUDED(mutex_);
   bool Charge(Bytes size);
@@ -72,7 +84,12 @@ class ChunkStore {
   std::atomic<Bytes> used_ = 0;
   std::atomic<Bytes> held_ = 0;
 
-  absl::Mutex mutex_;
+  std::atomic<Bytes> goal_ = 0;
+  std::atomic<int> takers_ = 0;
+
+  absl::Mutex creating_ ABSL_ACQUIRED_BEFORE(mutex_);  // More threads pin no faster.
+  mutable absl::Mutex mutex_;
+  std::map<Bytes, std::uint64_t> asked_ ABSL_GUARDED_BY(mutex_);  // Host chunks, by size.
   std::multimap<Bytes, Chunk> idle_ ABSL_GUARDED_BY(mutex_);
   Bytes trimmed_ ABSL_GUARDED_BY(mutex_) = 0;  // And not yet created again.
   Bytes regretted_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "absl/container/inlined_vector.h"
@@ -68,12 +69,30 @@ CUresult Unmap(CUdeviceptr address, std::span<const Chunk> chunks) {
   return chunks.empty() ? CUDA_SUCCESS : Cuda().MemUnmap(address, SizeOf(chunks));
 }
 
-CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream) {
-  for (std::size_t i = 0; i < to.size(); ++i) {
-    const CUresult result = Cuda().MemcpyAsync(to[i].alias, from[i].alias, to[i].size, stream);
+CUresult ForEachPiece(std::span<const Chunk> to, std::span<const Chunk> from, Bytes largest,
+                      absl::FunctionRef<CUresult(CUdeviceptr, CUdeviceptr, Bytes)> visit) {
+  Bytes to_done = 0;
+  Bytes from_done = 0;
+  const auto advance = [](std::span<const Chunk>& chunks, Bytes& done, Bytes size) {
+    done = (done + size) % chunks.front().size;
+    if (done == 0) chunks = chunks.subspan(1);
+  };
+  while (!to.empty()) {
+    const Bytes size =
+        std::min({to.front().size - to_done, from.front().size - from_done, largest});
+    const CUresult result = visit(to.front().alias + to_done, from.front().alias + from_done, size);
     if (result != CUDA_SUCCESS) return result;
+    advance(to, to_done, size);
+    advance(from, from_done, size);
   }
   return CUDA_SUCCESS;
+}
+
+CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream) {
+  return ForEachPiece(to, from, SizeOf(to),
+                      [&](CUdeviceptr target, CUdeviceptr source, Bytes size) {
+                        return Cuda().MemcpyAsync(target, source, size, stream);
+                      });
 }
 
 std::shared_ptr<Window> Window::Reserve(Bytes size) {

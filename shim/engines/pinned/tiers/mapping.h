@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "shim/engines/pinned/tiers/chunk_store.h"
 
 namespace forefetch::pinned {
@@ -16,6 +17,10 @@ CUresult Unmap(CUdeviceptr address, std::span<const Chunk> chunks);
 CUresult Grant(CUdeviceptr address, Bytes size, std::span<const CUdevice> devices);
 
 // Enqueues a copy between backings of the same chunk sizes, one on the host and one on the device.
+// Visits two backings of one size side by side, in pieces of at most `largest` bytes, until a visit
+// fails. It is given the aliases of each piece, and its size.
+CUresult ForEachPiece(std::span<const Chunk> to, std::span<const Chunk> from, Bytes largest,
+                      absl::FunctionRef<CUresult(CUdeviceptr, CUdeviceptr, Bytes)> visit);
 CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream);
 
 Bytes SizeOf(std::span<const Chunk> chunks);

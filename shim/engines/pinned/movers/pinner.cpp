@@ -1,0 +1,116 @@
+#include "shim/engines/pinned/movers/pinner.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "base/log.h"
+#include "base/thread.h"
+#include "shim/cuda/unlocked.h"
+
+namespace forefetch::pinned {
+namespace {
+
+// Streamed data keeps its host copy while it is on the card, and a first step adds activations.
+constexpr double kSparePerOverflow = 0.3;
+constexpr Bytes kMostSpare = MiB(1536);
+constexpr Bytes kLargestNext = MiB(128);
+constexpr Tick kLaunchesPerPeak = 8192;
+
+}  // namespace
+
+void Pinner::SetGoal(Bytes beyond) {
+  const Bytes overflow = Minus(table_.totals().live, card_.limit());
+  const auto spare = static_cast<Bytes>(kSparePerOverflow * static_cast<double>(overflow));
+  const Bytes most = overflow + std::min(spare, kMostSpare);
+  peaks_[0] =
+      std::max(peaks_[0], loading_ ? most : std::clamp(table_.totals().offloaded, overflow, most));
+  host_.set_goal(std::max(peaks_[0], peaks_[1]) + (loading_ && overflow > 0 ? beyond : 0));
+}
+
+bool Pinner::MayPinAhead() const {
+  return host_.WantsMore() && !table_.capturing() && (loading_ || table_.movers_idle());
+}
+
+void Pinner::Anticipate() {
+  table_.mutex.AssertHeld();
+  launched_ = true;
+  if (table_.now() - peak_since_ > kLaunchesPerPeak) {
+    peaks_ = {0, peaks_[0]};
+    peak_since_ = table_.now();
+  }
+  SetGoal(next_);
+  if (MayPinAhead()) Wake();
+}
+
+void Pinner::KeepUp(Bytes grown) {
+  table_.mutex.AssertHeld();
+  if (!launched_ || !loading_) return;
+  SetGoal(0);
+  while (!refused_at_ && host_.WantsMore()) Grow(host_.Scarcest());
+  next_ = std::min(grown, kLargestNext);
+}
+
+void Pinner::Forget(Bytes freed) {
+  table_.mutex.AssertHeld();
+  for (Bytes& peak : peaks_)
+    peak = Minus(peak, freed + static_cast<Bytes>(kSparePerOverflow * static_cast<double>(freed)));
+  if (launched_) SetGoal(0);
+}
+
+bool Pinner::Provide(Bytes size) {
+  table_.mutex.AssertHeld();
+  if (!Wake()) return false;
+  awaited_ = size;
+  return true;
+}
+
+bool Pinner::Wake() {
+  if (refused_at_ && host_.held() < *refused_at_) refused_at_.reset();
+  if (stopped_ || refused_at_) return false;
+  if (!thread_.joinable()) thread_ = StartThread("ff-pin", [this] { Run(); });
+  stopped_ = !thread_.joinable();
+  wanted_.Signal();
+  return !stopped_;
+}
+
+void Pinner::Stop() {
+  {
+    const absl::MutexLock lock(&table_.mutex);
+    stopped_ = true;
+    wanted_.Signal();
+  }
+  if (thread_.joinable()) thread_.join();
+}
+
+Bytes Pinner::NextSize() {
+  if (refused_at_) return 0;
+  if (const Bytes lacking = host_.Lacking(awaited_); lacking > 0) return lacking;
+  if (std::exchange(awaited_, 0) > 0) table_.requested.SignalAll();
+  return MayPinAhead() ? host_.Scarcest() : 0;
+}
+
+void Pinner::Grow(Bytes size) {
+  bool grown = false;
+  try {
+    grown = WhileUnlocked(table_.mutex, [&] { return host_.Grow(size); });
+  } catch (const std::exception& error) {
+    FOREFETCH_WARN_ONCE("pinning ahead failed (%s); memory is pinned as needed", error.what());
+  }
+  if (!grown) refused_at_ = host_.held();
+  table_.requested.SignalAll();
+}
+
+void Pinner::Run() {
+  const ScopedContext current(context_);
+  const RelaxedCapture relaxed;
+  const absl::MutexLock lock(&table_.mutex);
+  while (!stopped_) {
+    if (const Bytes size = NextSize(); size > 0) {
+      Grow(size);
+    } else {
+      wanted_.Wait(&table_.mutex);
+    }
+  }
+}
+
+}  // namespace forefetch::pinned

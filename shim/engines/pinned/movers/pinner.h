@@ -1,0 +1,59 @@
+// Pins host memory ahead of need.
+#pragma once
+
+#include <thread>
+
+#include "shim/engines/pinned/segments/segment_table.h"
+#include "shim/engines/pinned/tiers/tiers.h"
+
+namespace forefetch::pinned {
+
+// Pinning is twenty times slower than copying. It holds up no launch, but it does hold up mapping,
+// and so streaming. Spare memory is therefore pinned while a model loads, and later only while the
+// movers are idle or one of them is waiting for it.
+//
+// Every method but `Stop` needs the table's lock held.
+class Pinner {
+ public:
+  Pinner(CUcontext context, SegmentTable& table, Tiers& tiers)
+      : context_(context), table_(table), card_(tiers.card), host_(tiers.host) {}
+
+  // Before a launch.
+  void Anticipate();
+  void set_loading(bool loading) { loading_ = loading; }
+  // After live memory has grown by `grown` bytes. While a model loads, this pins the spare memory
+  // on the caller's thread, and has as much again pinned in the background. May let go of the lock.
+  void KeepUp(Bytes grown);
+  // That much has been freed, and is no longer part of any overflow.
+  void Forget(Bytes freed);
+  // Asks for idle memory for a segment, and signals the movers when there is. False if in vain.
+  bool Provide(Bytes size);
+
+  void Stop();
+
+ private:
+  void SetGoal(Bytes beyond) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  void Grow(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  bool MayPinAhead() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  bool Wake();
+  Bytes NextSize() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  void Run();
+
+  CUcontext context_;
+  SegmentTable& table_;
+  const ChunkStore& card_;
+  ChunkStore& host_;
+
+  bool launched_ = false;  // Otherwise there may be no hooks, and nothing will stream.
+  bool loading_ = true;
+  std::array<Bytes, 2> peaks_{};  // Of what is wanted, in the latest two stretches of launches.
+  Tick peak_since_ = 0;
+  Bytes next_ = 0;
+  Bytes awaited_ = 0;
+  std::optional<Bytes> refused_at_;  // What was held then.
+  bool stopped_ = false;
+  absl::CondVar wanted_;
+  std::thread thread_;
+};
+
+}  // namespace forefetch::pinned
