@@ -1,12 +1,13 @@
 #include "prefetch/learn/trail.h"
 
 #include <algorithm>
+#include <vector>
 
 namespace forefetch {
 namespace {
 
 constexpr std::size_t kLongestTrail = 1 << 17;
-constexpr std::size_t kPlacesPerUnit = 16;
+constexpr std::size_t kPlacesPerUnit = 8;
 constexpr Trail::Index kAlwaysNear = 3;
 constexpr Trail::Index kApproach = 8;
 
@@ -31,9 +32,7 @@ void Trail::Append(UnitId unit, Bytes size, Tick tick, bool birth) {
 }
 
 void Trail::Elapse(double ns) {
-  if (visits_.empty()) return;
-  visits_.back().ns += ns;
-  visits_.back().timed &= ns > 0;
+  if (!visits_.empty()) visits_.back().ns += ns;
 }
 
 bool Trail::Near(Index from, Index to, Bytes tolerance) const {
@@ -55,7 +54,7 @@ bool Trail::Advance(UnitId unit, Bytes tolerance) {
 bool Trail::Jump(UnitId unit) {
   const auto it = places_.find(unit);
   if (it == places_.end()) return false;
-  absl::InlinedVector<UnitId, kApproach> recent;
+  std::vector<UnitId> recent;
   for (Index i = std::max(first_, now_.index - kApproach); i < now_.index; ++i)
     recent.push_back((*this)[i].unit);
   int best = 0;
@@ -81,12 +80,18 @@ std::optional<Trail::Index> Trail::Next(UnitId unit, Bytes tolerance) const {
   return ahead != it->second.end() ? std::optional(*ahead) : std::nullopt;
 }
 
-int Trail::Frequency(UnitId unit, Bytes bytes) const {
+Bytes Trail::Interval(UnitId unit) const {
   const auto it = places_.find(unit);
-  if (it == places_.end()) return 0;
-  return static_cast<int>(std::ranges::count_if(it->second, [&](Index place) {
-    return !(*this)[place].birth && now_.bytes - (*this)[place].bytes_before <= bytes;
-  }));
+  if (it == places_.end()) return now_.bytes;
+  const auto& places = it->second;
+  absl::InlinedVector<Bytes, 3> waits;
+  for (std::size_t i = places.size() - 1; i > 0 && waits.size() < 3; --i) {
+    const Visit& earlier = (*this)[places[i - 1]];
+    if (!earlier.birth) waits.push_back((*this)[places[i]].bytes_before - earlier.bytes_before);
+  }
+  std::ranges::sort(waits);
+  const Bytes usual = waits.empty() ? 0 : waits[(waits.size() - 1) / 2];
+  return std::max(usual, now_.bytes - (*this)[places.back()].bytes_before);
 }
 
 Bytes Trail::BytesUntil(Index index) const {

@@ -26,12 +26,10 @@ class Trail {
     Tick tick;
     Bytes bytes_before;
     bool birth;
-    double ns = 0;      // The GPU's time until the next visit.
-    bool timed = true;  // That is known for every launch.
+    double ns = 0;  // The GPU's time until the next visit.
   };
 
   void Append(UnitId unit, Bytes size, Tick tick, bool birth);
-  // A launch takes that long, or 0 if that is not known.
   void Elapse(double ns);
   void Forget(UnitId unit) { places_.erase(unit); }
 
@@ -48,8 +46,8 @@ class Trail {
   const Visit& operator[](Index index) const { return visits_[index - first_]; }
   // Where the forecast first has the unit. One that was passed over a moment ago is still due.
   std::optional<Index> Next(UnitId unit, Bytes tolerance) const;
-  // The unit's visits within the latest `bytes` of the trail, its birth aside.
-  int Frequency(UnitId unit, Bytes bytes) const;
+  // The bytes of the trail for which the unit usually waits, or has now waited if that is more.
+  Bytes Interval(UnitId unit) const;
   // From the start of the forecast.
   Bytes BytesUntil(Index index) const;
   Tick LaunchesUntil(Index index) const;

@@ -22,7 +22,7 @@ struct Plan {
   struct Absence {
     UnitId unit;
     Bytes size;
-    Tick evict_after;    // The last launch that uses the unit.
+    Tick evict_after;    // The last launch that uses the unit, or the first after it dies.
     Tick bring_after;    // Once this launch is issued, evictions have made room for it.
     Tick due;            // The next launch that uses it.
     bool blank = false;  // It is dead meanwhile, so nothing crosses the link.

@@ -40,8 +40,9 @@ struct Use {
   Bytes extent = 0;  // The size of the tensor that the launch named, where units are not tensors.
 
   std::uint8_t scale = 0;  // See ScaleOf.
-  bool blank = false;      // All of the unit has been dead since its previous use.
-  float ns = 0;            // The GPU's time for this launch, and those since the previous use.
+  std::int32_t dead_for =
+      0;         // Launches since all of the unit died, if it has since its previous use.
+  float ns = 0;  // The GPU's time for this launch, and those since the previous use.
 
   static constexpr double kScaleStep = 4;
   // Tells a kernel's shapes apart, by the size of the other large tensors that the launch names.
@@ -58,6 +59,7 @@ struct Use {
   double far_share() const {
     return extent > size ? static_cast<double>(size) / static_cast<double>(extent) : 1;
   }
+  bool blank() const { return dead_for > 0; }
   bool touches_memory() const {
     return evidence != Evidence::kFree && evidence != Evidence::kSignature;
   }

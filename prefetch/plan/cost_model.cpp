@@ -68,8 +68,8 @@ double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& tim
   std::vector<Step> steps;
   for (const Plan::Absence& absence : absences) {
     const Tick fetch_at = absence.bring_after % length;
-    steps.push_back(
-        {(absence.evict_after + costs.grace) % length, false, 0, absence.size, absence.traffic()});
+    steps.push_back({(absence.evict_after + (absence.blank ? 0 : costs.grace)) % length, false, 0,
+                     absence.size, absence.traffic()});
     steps.push_back({fetch_at, true, fetch_at + absence.due - absence.bring_after, absence.size,
                      absence.traffic()});
   }

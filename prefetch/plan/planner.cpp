@@ -29,8 +29,10 @@ constexpr double kHostBoundShare = 0.7;
 constexpr std::array kLaunchNs = {2e3, 15e3};
 // What hidden transfers are taken to cost all the same, as a share of their time.
 constexpr double kTrafficWeight = 0.08;
+// Of the link's time, the share that a paced choice fills.
+constexpr double kPacedShare = 0.9;
 constexpr double kPinnedBytesPerNs = 3;
-constexpr double kLapsToCome = 4;  // For each that has been.
+constexpr double kLapsToCome = 3;  // For each that has been.
 // A gain of less than this share is no reason to plan again.
 constexpr double kLeastGain = 0.03;
 
@@ -108,8 +110,10 @@ std::vector<Plan::Absence> Schedule(const Timeline& timeline, GapChoice chosen,
     const Tick start = circular.ClearSince(gap.next_use - leads[i], gap.next_use, -gap.size);
     circular.Add(start, gap.next_use, gap.size);
     if (start == gap.leaves) continue;  // There is room for it to stay.
-    absences.push_back({timeline.units[gap.unit].id, static_cast<Bytes>(gap.size), gap.last_use,
-                        start - 1, gap.next_use, gap.blank});
+    const Tick evict_after = gap.blank ? gap.leaves - 1 : gap.last_use;
+    const Tick lap = evict_after / length * length;
+    absences.push_back({timeline.units[gap.unit].id, static_cast<Bytes>(gap.size),
+                        evict_after % length, start - 1 - lap, gap.next_use - lap, gap.blank});
   }
   return absences;
 }
@@ -118,6 +122,7 @@ struct Option {
   GapChoice gaps;
   Bytes slack = 0;
   double bonus = 0;
+  bool paced = false;
   Bytes bytes = 0;   // Fetched in a cycle.
   Bytes copies = 0;  // Of the units that it streams.
 };
@@ -146,8 +151,9 @@ std::vector<Option> Options(const Timeline& timeline, Bytes capacity, double hid
     if (!streamed_now.empty())
       options.push_back({conservative.Choose(allowance), slack, kKeepBonus});
     options.push_back({ChooseFurthest(timeline, allowance), slack});
-    if (hidden_bytes > 0 && units >= 2)
-      options.push_back({conservative.ChoosePaced(allowance, hidden_bytes, slack), slack});
+    if (hidden_bytes > 0 && units >= 2 && units <= 4)
+      options.push_back(
+          {conservative.ChoosePaced(allowance, kPacedShare * hidden_bytes, slack), slack, 0, true});
   }
   for (Option& option : options) {
     absl::flat_hash_set<std::size_t> units;
@@ -251,7 +257,9 @@ Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& f
     };
     return within(option.bytes, least) ||
            (static_cast<double>(option.bytes) <= hidden_bytes &&
-            within(option.copies, leanest.copies)) ||
+            within(option.copies,
+                   leanest.copies +
+                       (option.paced && option.bytes > 2 * option.copies ? option.slack : 0))) ||
            (hidden_bytes > 0 && option.bonus > 0 && option.bytes <= streamed_now);
   };
   struct Price {
@@ -269,7 +277,7 @@ Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& f
     if (!modest(option)) continue;
     auto absences = Schedule(timeline, option.gaps, static_cast<std::int64_t>(capacity));
     const Price price =
-        timed ? Price{TimedPenalty(timeline, absences, costs),
+        timed ? Price{TimedPenalty(timeline, absences, costs) * (1 - (2 * option.bonus)),
                       ChangeNs(timeline, absences, costs, incumbents.streamed)}
               : Price{Penalty(timeline, absences, std::max(least, Granularity::kPage), costs) *
                       (1 - option.bonus)};

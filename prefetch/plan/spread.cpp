@@ -12,31 +12,16 @@ namespace {
 // The total is corrected first where the choice strays most, in these multiples of a unit's size.
 constexpr std::array kStrays = {4.0, 2.0, 1.0, 0.0};
 constexpr double kBandPerTolerance = 0.4;
-// A slow kernel hides only as much as there is room to fetch ahead, so its time counts for no more
-// than this many times what its bytes take on average.
-constexpr double kLongestDuration = 3;
 // The less reluctant candidates suffice if they leave some choice among them.
 constexpr double kLeastSupply = 1.3;
 
 // The share of the pass that has gone by at the middle of each candidate.
 std::vector<double> Positions(std::span<const Candidate> candidates) {
-  double bytes = 0;
-  double duration = 0;
-  for (const Candidate& candidate : candidates) {
-    if (!candidate.timed) continue;
-    bytes += static_cast<double>(candidate.weight);
-    duration += candidate.duration;
-  }
   std::vector<double> positions;
   double elapsed = 0;
   for (const Candidate& candidate : candidates) {
-    const auto size = static_cast<double>(candidate.weight);
-    const double own =
-        candidate.timed && duration > 0
-            ? std::min(candidate.duration / duration * bytes, kLongestDuration * size)
-            : size;
-    positions.push_back(elapsed + (own / 2));
-    elapsed += own;
+    positions.push_back(elapsed + (static_cast<double>(candidate.weight) / 2));
+    elapsed += static_cast<double>(candidate.weight);
   }
   for (double& position : positions) position /= elapsed;
   return positions;

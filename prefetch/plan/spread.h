@@ -1,4 +1,4 @@
-// Chooses units to stream so that their bytes are spread evenly over the time of a pass.
+// Chooses units to stream so that their bytes are spread evenly over a pass.
 #pragma once
 
 #include <span>
@@ -12,9 +12,7 @@ struct Candidate {
 
   UnitId unit{};
   Bytes size = 0;
-  double duration = 0;  // Until the next candidate's use, on any one scale.
-  bool timed = false;   // Otherwise it is taken to last as long as others of its `weight`.
-  Bytes weight = 0;
+  Bytes weight = 0;    // Its share of the pass.
   int reluctance = 0;  // It is taken only if the less reluctant ones do not suffice.
   bool chosen = false;
   bool fixed = false;  // It stays as it is.

@@ -11,6 +11,8 @@ namespace {
 
 // What a launch costs however little it reads, as the bytes that a GPU reads in that time.
 constexpr double kLaunchBytes = 8e6;
+// A unit waits on the card for its death, for up to this share of its gap.
+constexpr Tick kWaitsPerGap = 8;
 
 Tick NextUse(const Timeline::Unit& unit, Tick after, Tick length) {
   const Tick lap = after / length * length;
@@ -24,10 +26,10 @@ Timeline::Timeline(const Cycle& cycle, Tick grace, const absl::flat_hash_set<Uni
     : length(cycle.length), work(cycle.length, kLaunchBytes), elapsed(cycle.length) {
   absl::flat_hash_map<UnitId, std::size_t> index;
   absl::flat_hash_map<UnitId, std::vector<Tick>> frees;
-  absl::flat_hash_set<std::pair<UnitId, Tick>> blanks;
+  absl::flat_hash_map<std::pair<UnitId, Tick>, Tick> dead_for;
   for (const Use& use : cycle.uses) {
     measured_ns += use.ns;
-    if (use.blank) blanks.emplace(use.unit, use.tick);
+    if (use.blank()) dead_for[{use.unit, use.tick}] = use.dead_for;
     if (use.evidence == Evidence::kFree) frees[use.unit].push_back(use.tick);
     if (!use.touches_memory() || excluded.contains(use.unit)) continue;
     const auto [it, added] = index.try_emplace(use.unit, units.size());
@@ -43,8 +45,13 @@ Timeline::Timeline(const Cycle& cycle, Tick grace, const absl::flat_hash_set<Uni
       const Tick next = NextUse(unit, tick, length);
       // A unit named again at once is scratch, or holds several tensors: each launch reads a part.
       work[tick] += static_cast<double>(unit.size) / (next - tick > length / 16 ? 1 : 4);
-      Gap gap{u,    static_cast<std::int64_t>(unit.size),     tick, tick + 1 + grace,
-              next, blanks.contains({unit.id, next % length})};
+      Gap gap{u, static_cast<std::int64_t>(unit.size), tick, tick + 1 + grace, next};
+      // Until its death is reported, it would have to be written back like any other.
+      if (const auto dead = dead_for.find({unit.id, next % length}); dead != dead_for.end()) {
+        const Tick died = next + 1 - dead->second;
+        gap.blank = died - tick <= 1 + grace + ((next - tick) / kWaitsPerGap);
+        if (gap.blank) gap.leaves = std::max(gap.leaves, died + 1);
+      }
       // A free carries the tick of the launch that follows it.
       if (const Tick end = ends.ticks.empty() ? kNever : NextUse(ends, tick, length); end <= next) {
         gap.leaves = end;

@@ -10,6 +10,7 @@ namespace {
 constexpr Trail::Index kFewestVisitsAgo = 4;
 // Among the surprises that show the forecast to be wrong.
 constexpr Bytes kWeightOfAMiss = 4;
+constexpr int kVisitsToTrust = 4;
 // Live memory is provided for at its peak over this many cards' worth of visits, or up to twice it.
 constexpr Bytes kCardsPerPeak = 2;
 // Each choice looks at every unit, so with many of them surprises may not each cause one.
@@ -45,7 +46,10 @@ void Improviser::OnAllocate(UnitId id, Bytes size, Tick now) {
   unit.standing.live = size;
   Hold(unit, size);
   // Another model is being loaded.
-  if (LongAgo(on_course_)) trail_.LoseAnchor();
+  if (LongAgo(on_course_) && LongAgo(latest_death_)) {
+    trail_.LoseAnchor();
+    loading_ = true;
+  }
 }
 
 void Improviser::OnFree(UnitId id) {
@@ -62,7 +66,8 @@ void Improviser::OnDeath(UnitId id) {
   const auto it = units_.find(id);
   if (it == units_.end()) return;
   it->second.standing.live = 0;
-  it->second.has_died = true;
+  it->second.visits_to_trust = kVisitsToTrust;
+  latest_death_ = trail_.now();
   if (it->second.standing.held > 0) leavers_.insert(&it->second);
 }
 
@@ -81,8 +86,8 @@ void Improviser::Rest() {
   if (!std::exchange(watching_, false)) return;
   Yield(nullptr);
   trail_ = {};
-  just_loaded_ = true;
-  on_course_ = jumped_at_ = chosen_at_ = {};
+  loading_ = just_loaded_ = true;
+  on_course_ = jumped_at_ = chosen_at_ = latest_death_ = {};
   peaks_ = {};
   peak_since_ = 0;
 }
@@ -109,7 +114,7 @@ absl::flat_hash_set<UnitId> Improviser::Streamed() const {
 
 void Improviser::BeginVisit(Unit& unit, const Use& use) {
   // Which block an allocator hands out next says little about where the program is.
-  if (use.evidence == Evidence::kArgument && !use.blank) {
+  if (use.evidence == Evidence::kArgument && !use.blank()) {
     bool on_course = trail_.Advance(unit.id, Tolerance());
     if (!on_course) {
       surprising_ += unit.size * (unit.standing.present ? 1 : kWeightOfAMiss);
@@ -118,6 +123,7 @@ void Improviser::BeginVisit(Unit& unit, const Use& use) {
           surprising_ > Tolerance() / 2 && (++surprises_ > 1 || !unit.standing.present);
       on_course = (adrift || sure) && trail_.Jump(unit.id);
       if (on_course) {
+        loading_ = false;
         jumped_at_ = trail_.now();
         cursor_ = 0;
         stale_ = true;
@@ -132,12 +138,13 @@ void Improviser::BeginVisit(Unit& unit, const Use& use) {
   trail_.Append(unit.id, unit.size, use.tick, false);
   unit.stay.Begin(trail_.now(), use.tick);
   unit.reads.BeginVisit();
+  unit.visits_to_trust -= unit.recycled() ? 1 : 0;
 }
 
 bool Improviser::ReadsDensely(Unit& unit, const Use& use) {
   if (use.evidence != Evidence::kArgument || use.kernel == KernelKey::kTransfer) return false;
   // A small neighbour in the same unit counts as dense, since its reads are not timed.
-  unit.extent = std::max(unit.has_died ? 0 : unit.extent, use.far_key().second);
+  unit.extent = std::max(unit.recycled() ? 0 : unit.extent, use.far_key().second);
   if (unit.extent < kSmallestSparse) return false;
   unit.reads.Note(use);
   if (unit.placement != Placement::kFar || IsSparse(unit)) return false;
@@ -264,7 +271,10 @@ void Improviser::FetchAhead(Moves& moves, Bytes incoming) {
   while (Unit* unit = NextAbsent()) {
     // A resident unit makes way only for what would otherwise be late.
     const bool urgent = queued_ < window_ / 2 && trail_.BytesUntil(cursor_) < capacity_ / 8;
+    // Fetching further ahead hides no more, and spare room is better spent on what would leave.
+    const bool early = queued_ >= window_ && unit->placement == Placement::kStreamed && !unit->rare;
     while (held_ - unit->standing.held + unit->size > room) {
+      if (early) return;
       if (!EvictOne(moves, cursor_, urgent ? Rank::kResident : Rank::kStreamed)) return;
     }
     last_due_ = std::max(last_due_ + 1, next_ + trail_.LaunchesUntil(cursor_));

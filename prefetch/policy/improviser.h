@@ -46,11 +46,14 @@ class Improviser {
     std::uint64_t serial = 0;  // In order of allocation.
     Standing standing{};
     Placement placement = Placement::kResident;
-    Bytes extent = 0;     // Of the latest kernel to read it.
-    bool queued = false;  // Asked for, and not yet used.
-    bool has_died = false;
+    Bytes extent = 0;         // Of the latest kernel to read it.
+    bool queued = false;      // Asked for, and not yet used.
+    bool rare = false;        // It is no part of the main loop.
+    int visits_to_trust = 0;  // Before it counts as long-lived again, having died.
     Stay stay{};
     Reads reads{};
+
+    bool recycled() const { return visits_to_trust > 0; }
   };
   // The units that may stream: those of the forecast's main loop in its order, and the rest.
   struct Prospects {
@@ -102,6 +105,8 @@ class Improviser {
   int surprises_ = 0;     // In a row.
   Bytes surprising_ = 0;  // Their weight.
   Trail::Mark jumped_at_;
+  Trail::Mark latest_death_;
+  bool loading_ = true;           // There is no forecast, and what is allocated stays.
   Trail::Mark on_course_;         // When the forecast was last borne out.
   std::array<Bytes, 2> peaks_{};  // Of live memory, in the latest two stretches of the trail.
   Bytes peak_since_ = 0;

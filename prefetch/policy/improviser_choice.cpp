@@ -12,12 +12,11 @@ namespace {
 constexpr Bytes kUnitsInWindow = 3;
 // What the link carries while a segment is unmapped, checked and replaced.
 constexpr Bytes kSmallestWindow = MiB(192);
-// Of the time that kernels take, the share in which transfers are expected to hide.
-constexpr double kHiddenShare = 0.9;
-// How often units are visited is judged over this many cards' worth of visits, and with the benefit
-// of the doubt for those that the pass has yet to reach.
-constexpr Bytes kCardsRemembered = 12;
-constexpr double kSlackVisits = 0.5;
+// Of the time that kernels take, the share in which transfers are expected to hide. Samples of
+// short kernels overstate it, and no spread is even.
+constexpr double kHiddenShare = 0.75;
+// A unit is rare if it waits this many times as long as the bulk of the visits do.
+constexpr double kRareInterval = 2.2;
 
 Bytes BytesOf(std::span<const Candidate> candidates, auto counts) {
   Bytes bytes = 0;
@@ -114,9 +113,8 @@ Bytes Improviser::ChooseFar(std::span<Unit* const> units, Bytes wanted, Placemen
 }
 
 Candidate Improviser::CandidateFor(const Unit& unit) const {
-  // Units of one size take over each other's memory as it is. A large one would fill the window,
-  // and an allocator's block is likely to be written each time.
-  const bool awkward = unit.size > std::max(window_ / 2, typical_) || unit.has_died;
+  // Units of one size take over each other's memory as it is. A large one would fill the window.
+  const bool awkward = unit.size > std::max(window_ / 2, typical_);
   const int reluctance = unit.size == typical_ ? 0 : 1;
   return {
       .unit = unit.id,
@@ -128,21 +126,23 @@ Candidate Improviser::CandidateFor(const Unit& unit) const {
 
 Improviser::Prospects Improviser::Survey(std::span<Unit* const> units,
                                          const Placements& chosen) const {
-  const auto open = [&](const Unit& unit) { return MayStream(unit) && !chosen.contains(unit.id); };
-  const auto frequency = [&](UnitId id) {
-    return trail_.Frequency(id, kCardsRemembered * capacity_);
+  // An allocator's blocks come and go, so one leaves only when its room is needed.
+  const auto open = [&](const Unit& unit) {
+    return MayStream(unit) && !chosen.contains(unit.id) &&
+           (!unit.recycled() || trail_.now().bytes - unit.stay.latest().bytes > 2 * capacity_);
   };
-  double visits = 0;
-  double weighted = 0;
+  // A unit in its first pass has no interval yet, and a loop that short would not need streaming.
+  const auto interval = [&](UnitId id) {
+    return static_cast<double>(std::max(trail_.Interval(id), capacity_ / 2));
+  };
+  double bytes = 0;
+  double rate = 0;
   for (const Unit* unit : units) {
-    const double count = open(*unit) ? frequency(unit->id) : 0;
-    visits += count * static_cast<double>(unit->size);
-    weighted += count * count * static_cast<double>(unit->size);
+    if (!open(*unit)) continue;
+    bytes += static_cast<double>(unit->size);
+    rate += static_cast<double>(unit->size) / interval(unit->id);
   }
-  // Visited less than half as often as the bulk of the visits' bytes.
-  const auto rare = [&](UnitId id) {
-    return 2 * (frequency(id) + kSlackVisits) * visits < weighted;
-  };
+  for (Unit* unit : units) unit->rare = interval(unit->id) * rate > kRareInterval * bytes;
 
   Prospects prospects;
   std::vector<Candidate>& ahead = prospects.frequent;
@@ -153,16 +153,12 @@ Improviser::Prospects Improviser::Survey(std::span<Unit* const> units,
     const auto it = units_.find(visit.unit);
     if (it != units_.end() && open(it->second)) {
       const auto [known, first] = seen.try_emplace(visit.unit, false);
-      counted = first && !rare(visit.unit);
+      counted = first && !it->second.rare;
       if (!counted) continue;
       known->second = true;
       ahead.push_back(CandidateFor(it->second));
-      ahead.back().timed = !visit.birth;
     }
-    if (!counted) continue;
-    prospects.ns += visit.ns;
-    ahead.back().duration += visit.ns;
-    ahead.back().timed &= visit.timed;
+    prospects.ns += counted ? visit.ns : 0;
   }
   // From the same start each time, the same choice follows.
   std::ranges::rotate(ahead, std::ranges::min_element(ahead, {}, [&](const Candidate& candidate) {
@@ -249,8 +245,8 @@ void Improviser::Choose(Moves& moves, Bytes incoming) {
     ChooseStreamed(units, Minus(in_use + window_, capacity_ + far), chosen);
 
   moves.improvised = true;
-  moves.loading = trail_.next() == trail_.now().index;
-  just_loaded_ = moves.loading || (just_loaded_ && !Settled());
+  moves.loading = loading_;
+  just_loaded_ = loading_ || (just_loaded_ && !Settled());
   leavers_.clear();
   std::vector<Unit*> queued;
   for (Unit* unit : units) {

@@ -65,12 +65,12 @@ void Pilot::OnAllocate(UnitId unit, Bytes size) {
 
 void Pilot::OnDeath(UnitId unit) {
   improviser_.OnDeath(unit);
-  dead_.insert(unit);
+  died_at_.insert_or_assign(unit, now_);
 }
 
 void Pilot::OnFree(UnitId unit) {
   improviser_.OnFree(unit);
-  dead_.erase(unit);
+  died_at_.erase(unit);
   if (now_ > 0 && recent_.size() < 2 * kUsesPerLesson) {
     recent_.push_back({now_, unit, 0, {}, Evidence::kFree});
   }
@@ -118,10 +118,12 @@ std::span<const Use> Pilot::Note(KernelKey kernel, double ns, std::span<const Ne
   const std::size_t first = recent_.size();
   unassigned_ns_ += ns;
   for (const Need& need : needs) {
+    const auto death = died_at_.extract(need.unit);
+    const auto dead_for =
+        static_cast<std::int32_t>(death ? std::min<Tick>(now_ + 1 - death.mapped(), INT32_MAX) : 0);
     recent_.push_back({now_, need.unit, need.size, kernel,
                        need.doubtful ? Evidence::kDoubtful : Evidence::kArgument, need.extent,
-                       need.scale, dead_.erase(need.unit) > 0,
-                       static_cast<float>(std::exchange(unassigned_ns_, 0))});
+                       need.scale, dead_for, static_cast<float>(std::exchange(unassigned_ns_, 0))});
   }
   if (setup_.sees_faults)
     recent_.push_back(Signature(now_, kernel, std::span(recent_).subspan(first)));

@@ -81,7 +81,7 @@ class Pilot {
   Tick now_ = 0;  // The next launch's tick.
   Readings readings_;
   std::vector<Use> recent_;  // Not yet given to the learner.
-  absl::flat_hash_set<UnitId> dead_;
+  absl::flat_hash_map<UnitId, Tick> died_at_;
   double unassigned_ns_ = 0;  // Of the launches since the last that had a use.
 
   std::unique_ptr<Replayer> active_;

@@ -47,7 +47,10 @@ void Replayer::AddCopyHint(const Plan::Absence& absence) {
     use = std::prev(use == unit.ticks.begin() ? unit.ticks.end() : use);
     const Tick wait = Wrap(later - *use, length);
     before += wait;
-    if (AwayFor(unit, *use) >= 0) return;
+    const auto ends_here = [&](std::size_t other) {
+      return plan_.absences[other].due % length == later;
+    };
+    if (std::ranges::any_of(unit.absences, ends_here)) return;
     if (wait <= length / kWaitsPerCycle) continue;
     hints_.push_back({*use, Move::Kind::kCopy, before, absence.unit});
     return;

@@ -46,8 +46,12 @@ std::optional<Event> FarProbe::Awaited(KernelKey reader, Bytes size) const {
 
 FarTimes FarProbe::Estimates(double link_bytes_per_ns) const {
   FarTimes times;
-  for (const auto& [key, timing] : resident_)
-    times[key] = timing.ns * memory_bytes_per_ns_ / link_bytes_per_ns;
+  for (const auto& [key, timing] : resident_) {
+    const double most_read = timing.ns * memory_bytes_per_ns_;
+    // One slow launch may have been loading its code.
+    if (timing.samples > 1 || most_read < kSparseShare * static_cast<double>(key.second))
+      times[key] = most_read / link_bytes_per_ns;
+  }
   for (const auto& [key, timing] : far_) times[key] = timing.ns;
   return times;
 }

@@ -32,7 +32,8 @@ CUresult PinnedEngine::Acquire(const Work& work) {
   });
   if (result != CUDA_SUCCESS) return result;
   // Before streaming begins, every small buffer is searched.
-  if (table_.streaming() && !work.accesses.empty()) {
+  if (table_.streaming() && !work.accesses.empty() && !work.small_accesses.empty() &&
+      !search_.Trusts(work.kernel)) {
     for (const SmallAccess& small : work.small_accesses)
       table_.Witness(work, search_.BufferAt(small));
   }

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "prefetch/learn/cycle_finder.h"
+#include "prefetch/model/engine_traits.h"
 #include "prefetch/plan/cost_model.h"
 #include "prefetch/plan/timeline.h"
 #include "tests/unit/prefetch/programs.h"
@@ -33,6 +34,57 @@ void ExpectPresentWhenUsed(const Plan& plan) {
       ASSERT_GE(tick, absence.due);
     }
   }
+}
+
+// A quick encoder, four steps of a slow denoiser, and a decoder whose activations then die.
+Cycle TimedPipeline() {
+  Cycle cycle;
+  const auto launch = [&](int unit, Bytes size, float ns, std::int32_t dead_for = 0) {
+    cycle.uses.push_back({.tick = cycle.length,
+                          .unit = Unit(unit, size).unit,
+                          .size = size,
+                          .dead_for = dead_for,
+                          .ns = ns});
+    cycle.length += 8;
+  };
+  for (int weight = 0; weight < 40; ++weight) launch(weight, MiB(112), 2e5);
+  for (int step = 0; step < 4; ++step) {
+    for (int weight = 0; weight < 96; ++weight)
+      launch(100 + weight, MiB(weight % 6 == 5 ? 128 : 50), 4e5);
+  }
+  const auto until_reuse = static_cast<std::int32_t>(cycle.length + 80);
+  for (int tensor = 0; tensor < 12; ++tensor) launch(1000 + tensor, MiB(128), 1e6, until_reuse);
+  return cycle;
+}
+
+double PredictedNs(const Plan& plan, const Cycle& timed) {
+  std::vector<double> gpu(timed.length);
+  for (const Use& use : timed.uses) gpu[use.tick] += use.ns;
+  return PredictCycleNs(plan.absences, {gpu, {}}, kPinnedTraits.costs);
+}
+
+TEST(PlannerTest, WithKernelTimesItMovesMoreWhereThatIsHidden) {
+  const Cycle timed = TimedPipeline();
+  Cycle untimed = timed;
+  double resident_ns = 0;
+  for (Use& use : untimed.uses) resident_ns += std::exchange(use.ns, 0);
+  const Plan by_time = MakePlan(timed, GiB(8), kPinnedTraits.costs, {}, {.laps = 10});
+  const Plan by_bytes = MakePlan(untimed, GiB(8), kPinnedTraits.costs);
+  printf("%f %f %f %lu %lu %lu\n", resident_ns / 1e6, PredictedNs(by_time, timed) / 1e6,
+         PredictedNs(by_bytes, timed) / 1e6, by_time.bytes_per_cycle >> 20,
+         by_bytes.bytes_per_cycle >> 20, by_time.slack >> 20); /*DBG*/
+  ExpectPresentWhenUsed(by_time);
+  EXPECT_GT(by_time.bytes_per_cycle, by_bytes.bytes_per_cycle);
+  EXPECT_LT(PredictedNs(by_time, timed), 1.05 * resident_ns);
+  EXPECT_GT(PredictedNs(by_bytes, timed), 1.15 * resident_ns);
+}
+
+TEST(PlannerTest, ADeadUnitLeavesFirstAndIsNoTraffic) {
+  const Plan plan = MakePlan(TimedPipeline(), GiB(11), kPinnedTraits.costs);
+  ASSERT_FALSE(plan.absences.empty());
+  const auto blanks = std::ranges::count_if(plan.absences, &Plan::Absence::blank);
+  EXPECT_GE(blanks, 6);
+  EXPECT_LT(plan.bytes_per_cycle, GiB(1));
 }
 
 struct Recorded {

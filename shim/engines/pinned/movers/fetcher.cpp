@@ -20,6 +20,7 @@ Mover::Outcome Fetcher::Begin() {
   const bool worthless = table.MayDiscard(*segment) && segment->vitals.Cold(table.now());
   const tracer::MoveCause cause =
       segment->missed ? tracer::MoveCause::kMiss : tracer::MoveCause::kPlan;
+  const Tick due = *segment->fetch_due;
   table.CancelFetch(*segment);
   Claim claim(table, *segment, SegmentTable::Errand::kArrival);
   if (worthless) mapper.Discard(claim);
@@ -40,7 +41,11 @@ Mover::Outcome Fetcher::Begin() {
   }
   Claim failed = std::move(transfer.claim);
   transfers_.pop_back();
-  ReadFarInstead(std::move(failed));
+  if (failed.contents().backing.empty() && tiers.card.room() < segment->size()) {
+    table.RequestFetch(*segment, due);  // An allocation has just taken the room.
+  } else {
+    ReadFarInstead(std::move(failed));
+  }
   return Outcome::kProgressed;
 }
 

@@ -14,6 +14,8 @@ constexpr Bytes kWord = sizeof(CUdeviceptr);
 constexpr Bytes kReadAtOnce = KiB(256);
 // Taken for the size of a tensor that was made before reports were listened to.
 constexpr Bytes kGuessedTensor = KiB(64);
+// Every product with a bias would otherwise cost its weight a search each time it leaves.
+constexpr int kSearchesToTrust = 32;
 
 void WarnUnread() {
   FOREFETCH_WARN_ONCE("could not search for pointer tables, so some data stays mapped");
@@ -60,6 +62,20 @@ void TableSearch::NoteTensor(Range tensor, bool alive) {
 void TableSearch::ForgetTensors() {
   const absl::MutexLock lock(&mutex_);
   tensors_.clear();
+}
+
+bool TableSearch::Trusts(KernelKey kernel) const {
+  const absl::MutexLock lock(&mutex_);
+  const auto it = clean_searches_.find(kernel);
+  return it != clean_searches_.end() && it->second >= kSearchesToTrust;
+}
+
+void TableSearch::Judge(const Witnesses& witnesses, bool clean) {
+  const absl::MutexLock lock(&mutex_);
+  for (const KernelKey kernel : witnesses.Kernels()) {
+    int& count = clean_searches_[kernel];
+    count = clean && count >= 0 ? count + 1 : -1;
+  }
 }
 
 std::shared_ptr<SmallBuffer> TableSearch::BufferAt(const SmallAccess& access) {
@@ -157,6 +173,7 @@ bool TableSearch::Clears(SegmentTable& table, const SegmentTable::Claim& claim) 
   const bool read = WhileUnlocked(table.mutex, [&] { return Read(witnesses.Ranges(), look); });
   if (!read) WarnUnread();
   if (read && !any) witnesses.NoteClean();
+  Judge(witnesses, read && !any);
   if (found || !read) table.NoteTable(segment);
   return segment.may_leave();
 }

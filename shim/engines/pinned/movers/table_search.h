@@ -2,6 +2,7 @@
 #pragma once
 
 #include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "shim/cuda/cuda_handles.h"
@@ -25,6 +26,8 @@ class TableSearch {
   // Reports are about to go unheard.
   void ForgetTensors() ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Whether many searches have found no address at all in the buffers that the kernel was given.
+  bool Trusts(KernelKey kernel) const ABSL_LOCKS_EXCLUDED(mutex_);
   std::shared_ptr<SmallBuffer> BufferAt(const SmallAccess& access) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // These need the table's lock held, and let go of it. What they find, they note in the table.
@@ -44,6 +47,7 @@ class TableSearch {
   };
   using KnownByStart = absl::btree_map<CUdeviceptr, Known>;
 
+  void Judge(const Witnesses& witnesses, bool clean) ABSL_LOCKS_EXCLUDED(mutex_);
   void Free(Range range) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Visits the aligned words of those ranges that still exist. False if they cannot be read.
   bool Read(std::vector<Range> ranges, absl::FunctionRef<void(std::span<const CUdeviceptr>)> visit)
@@ -61,6 +65,7 @@ class TableSearch {
   absl::btree_map<CUdeviceptr, Span> regions_ ABSL_GUARDED_BY(mutex_);
   KnownByStart tensors_ ABSL_GUARDED_BY(mutex_);
   KnownByStart guesses_ ABSL_GUARDED_BY(mutex_);  // For addresses in no known tensor.
+  absl::flat_hash_map<KernelKey, int> clean_searches_ ABSL_GUARDED_BY(mutex_);  // Or -1 for good.
   bool has_tensors_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

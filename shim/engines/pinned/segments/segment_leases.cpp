@@ -118,7 +118,7 @@ void SegmentTable::Witness(const Work& work, const std::shared_ptr<SmallBuffer>&
   buffer->lane = lane;
   for (const Access& access : work.accesses) {
     for (const Segment* segment : In(access.span))
-      Own(*segment).witnesses.Add(buffer, access.extent, work.tick);
+      Own(*segment).witnesses.Add(buffer, access.extent, work.tick, work.kernel);
   }
 }
 

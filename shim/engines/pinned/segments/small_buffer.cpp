@@ -4,11 +4,12 @@
 
 namespace forefetch::pinned {
 
-void Witnesses::Add(const std::shared_ptr<SmallBuffer>& buffer, Range extent, Tick tick) {
+void Witnesses::Add(const std::shared_ptr<SmallBuffer>& buffer, Range extent, Tick tick,
+                    KernelKey kernel) {
   if (empty()) reach_ = extent;
   const auto from = std::min(reach_.address, extent.address);
   reach_ = {from, std::max(reach_.end(), extent.end()) - from};
-  buffers_.push_back({buffer, tick});
+  buffers_.push_back({buffer, tick, kernel});
   if (buffers_.size() > (2 * pruned_to_) + 8) Prune();
 }
 
@@ -34,6 +35,14 @@ void Witnesses::DropClean() {
 void Witnesses::NoteClean() const {
   for (const Witness& each : buffers_)
     each.buffer->clean_before = std::max(each.buffer->clean_before, fenced_at_);
+}
+
+std::vector<KernelKey> Witnesses::Kernels() const {
+  std::vector<KernelKey> kernels(buffers_.size());
+  std::ranges::transform(buffers_, kernels.begin(), &Witness::kernel);
+  std::ranges::sort(kernels);
+  kernels.erase(std::ranges::unique(kernels).begin(), kernels.end());
+  return kernels;
 }
 
 std::vector<Range> Witnesses::Ranges() const {

@@ -23,7 +23,7 @@ struct SmallBuffer {
 class Witnesses {
  public:
   // `extent` is the one through which the kernel was given the segment.
-  void Add(const std::shared_ptr<SmallBuffer>& buffer, Range extent, Tick tick);
+  void Add(const std::shared_ptr<SmallBuffer>& buffer, Range extent, Tick tick, KernelKey kernel);
   // Forgets repeats, and the buffers that have been freed.
   void Prune();
   // The same, when the segment's fences have been recorded after the launches before `tick`.
@@ -34,6 +34,7 @@ class Witnesses {
 
   bool empty() const { return buffers_.empty(); }
   std::vector<Range> Ranges() const;
+  std::vector<KernelKey> Kernels() const;
   // The addresses from which a kernel could reach the segment.
   Range reach() const { return reach_; }
 
@@ -41,6 +42,7 @@ class Witnesses {
   struct Witness {
     std::shared_ptr<SmallBuffer> buffer;
     Tick tick;
+    KernelKey kernel;
   };
 
   std::vector<Witness> buffers_;
