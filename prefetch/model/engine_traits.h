@@ -20,8 +20,7 @@ inline constexpr EngineTraits kPinnedTraits = {.granularity = {.smallest = MiB(2
                                                          .fetch_latency_ns = 300e3,
                                                          .evict_latency_ns = 700e3,
                                                          .move_ns = 300e3,
-                                                         .dirty_share = 0,
-                                                         .pins = true}};
+                                                         .dirty_share = 0}};
 
 // Faults show which parts of a large managed extent a kernel reads, so those move in pieces.
 // The driver writes back even clean pages.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -94,8 +95,8 @@ struct Costs {
   double fetch_latency_ns = 0;  // From the end of the copy until a kernel may start.
   double evict_latency_ns = 0;  // From the last kernel's end until write-back may start.
   double move_ns = 0;  // For which each round trip keeps the driver from the program's launches.
-  double dirty_share = 1;  // Of evicted bytes, the part that must be written back.
-  bool pins = false;       // Streaming a unit takes pinned memory.
+  double dirty_share = 1;         // Of evicted bytes, the part that must be written back.
+  std::optional<Bytes> pinned{};  // The host memory at hand, where more is slow to get.
 };
 
 }  // namespace forefetch

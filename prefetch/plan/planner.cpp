@@ -6,8 +6,6 @@
 #include <tuple>
 
 #include "prefetch/learn/cycle_finder.h"
-#include "prefetch/model/identity.h"
-#include "prefetch/plan/cost_model.h"
 #include "prefetch/plan/gap_choice.h"
 #include "prefetch/plan/timeline.h"
 
@@ -21,17 +19,11 @@ constexpr std::array kSlacks = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0};
 // Traffic that slack may add to the least that any choice moves.
 constexpr double kExtraTraffic = 0.13;
 // The predicted time that is worth losing to keep the streamed units as they are.
-constexpr double kKeepBonus = 0.02;
-// GPU time as a share of link time: a link-bound loop, and one where both must overlap fully.
-constexpr std::array kComputeShares = {0.3, 1.0};
-constexpr double kHostBoundShare = 0.7;
-// The host's time for a launch, in a compiled program and in an interpreted one.
-constexpr std::array kLaunchNs = {2e3, 15e3};
-// What hidden transfers are taken to cost all the same, as a share of their time.
-constexpr double kTrafficWeight = 0.08;
-// Of the link's time, the share that a paced choice fills.
+constexpr double kKeepBonus = 0.03;
+// Of the link's time, the share that a paced choice fills, and the slack that is tried for one.
 constexpr double kPacedShare = 0.9;
-constexpr double kPinnedBytesPerNs = 3;
+constexpr double kLeastPacedSlack = 2;
+constexpr double kMostPacedSlack = 4;
 constexpr double kLapsToCome = 3;  // For each that has been.
 // A gain of less than this share is no reason to plan again.
 constexpr double kLeastGain = 0.03;
@@ -121,8 +113,7 @@ std::vector<Plan::Absence> Schedule(const Timeline& timeline, GapChoice chosen,
 struct Option {
   GapChoice gaps;
   Bytes slack = 0;
-  double bonus = 0;
-  bool paced = false;
+  bool conservative = false;
   Bytes bytes = 0;   // Fetched in a cycle.
   Bytes copies = 0;  // Of the units that it streams.
 };
@@ -148,12 +139,11 @@ std::vector<Option> Options(const Timeline& timeline, Bytes capacity, double hid
     const auto allowance = static_cast<std::int64_t>(capacity - slack);
     for (const SpreadChooser& chooser : choosers)
       options.push_back({chooser.Choose(allowance), slack});
-    if (!streamed_now.empty())
-      options.push_back({conservative.Choose(allowance), slack, kKeepBonus});
+    if (!streamed_now.empty()) options.push_back({conservative.Choose(allowance), slack, true});
     options.push_back({ChooseFurthest(timeline, allowance), slack});
-    if (hidden_bytes > 0 && units >= 2 && units <= 4)
+    if (hidden_bytes > 0 && units >= kLeastPacedSlack && units <= kMostPacedSlack)
       options.push_back(
-          {conservative.ChoosePaced(allowance, kPacedShare * hidden_bytes, slack), slack, 0, true});
+          {conservative.ChoosePaced(allowance, kPacedShare * hidden_bytes, slack), slack});
   }
   for (Option& option : options) {
     absl::flat_hash_set<std::size_t> units;
@@ -167,55 +157,48 @@ std::vector<Option> Options(const Timeline& timeline, Bytes capacity, double hid
   return options;
 }
 
-// The plan's time over the floor, summed over the kinds of loop that this one may be.
-double Penalty(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
-               const Costs& costs) {
-  const double link_ns = static_cast<double>(least) / costs.link_bytes_per_ns;
-  double penalty = static_cast<double>(absences.size()) * costs.move_ns / link_ns;
-  std::vector<double> gpu(timeline.work.size());
-  for (const double share : kComputeShares) {
-    std::ranges::transform(timeline.work, gpu.begin(),
-                           [&](double work) { return work * share * link_ns; });
-    penalty += PredictCycleNs(absences, {gpu, {}}, costs) / link_ns;
-  }
-  // Where the program cannot launch as fast as the GPU runs, every launch takes about as long.
-  std::ranges::fill(gpu, kHostBoundShare * link_ns / static_cast<double>(gpu.size()));
-  return penalty + (PredictCycleNs(absences, {gpu, {}}, costs) / link_ns);
+// Leaves the options that move little more than the least. One may move more if that is what moves
+// already, or if it is hidden behind the kernels and needs about no more host memory.
+void KeepModest(std::vector<Option>& options, const Timeline& timeline, double hidden_bytes,
+                const Costs& costs, const Incumbents& incumbents) {
+  const Option leanest = std::ranges::min(options, {}, &Option::bytes);
+  Bytes streamed_now = 0;
+  for (const Timeline::Unit& unit : timeline.units)
+    streamed_now += incumbents.streamed.contains(unit.id) ? unit.size : 0;
+  const auto within = [](Bytes bytes, Bytes base) {
+    return static_cast<double>(bytes) <= (1 + kExtraTraffic) * static_cast<double>(base);
+  };
+  std::erase_if(options, [&](const Option& option) {
+    const bool hidden =
+        static_cast<double>(option.bytes) <= hidden_bytes && !within(option.bytes, option.copies) &&
+        within(option.copies, std::max(leanest.copies + option.slack, costs.pinned.value_or(0)));
+    const bool as_now = hidden_bytes > 0 && option.conservative && option.bytes <= streamed_now;
+    return !within(option.bytes, leanest.bytes) && !hidden && !as_now;
+  });
 }
 
-// The same in nanoseconds, for a cycle whose kernels have been timed.
-double TimedPenalty(const Timeline& timeline, std::span<const Plan::Absence> absences,
-                    const Costs& costs) {
-  double bytes = 0;
-  for (const Plan::Absence& absence : absences) bytes += static_cast<double>(absence.traffic());
-  double ns = kTrafficWeight * ((bytes / costs.link_bytes_per_ns) +
-                                (static_cast<double>(absences.size()) * costs.move_ns));
-  std::vector<double> gpu(timeline.work.size());
-  std::ranges::transform(timeline.work, gpu.begin(),
-                         [&](double work) { return work * timeline.measured_ns; });
-  for (const double launch_ns : kLaunchNs) {
-    const std::vector<double> host(gpu.size(), launch_ns);
-    ns += PredictCycleNs(absences, {gpu, host}, costs) / kLaunchNs.size();
+void TakeBest(Plan& plan, const Timeline& timeline, std::span<const Option> options,
+              const Costs& costs, const Incumbents& incumbents) {
+  const Bytes least = std::ranges::min_element(options, {}, &Option::bytes)->bytes;
+  const auto total = [&](const Price& price) {
+    return price.lap + (price.change / (kLapsToCome * incumbents.laps));
+  };
+  Price best;
+  Price fastest;
+  for (const Option& option : options) {
+    auto absences = Schedule(timeline, option.gaps, static_cast<std::int64_t>(plan.capacity));
+    Price price = PriceOf(timeline, absences, least, costs, incumbents);
+    if (option.conservative) price.lap *= 1 - kKeepBonus;
+    if (price.lap < fastest.lap) fastest = price;
+    if (total(price) >= total(best)) continue;
+    best = price;
+    plan.absences = std::move(absences);
+    plan.slack = option.slack;
   }
-  return ns;
-}
-
-// What it takes to stream these units instead of those that stream now: an exchange, and pinning.
-double ChangeNs(const Timeline& timeline, std::span<const Plan::Absence> absences,
-                const Costs& costs, const absl::flat_hash_set<UnitId>& streamed_now) {
-  absl::flat_hash_set<UnitId> streamed;
-  for (const Plan::Absence& absence : absences) {
-    if (!absence.blank) streamed.insert(absence.unit);
+  if (fastest.lap < (1 - kLeastGain) * best.lap) {
+    const double laps = (fastest.change - best.change) / (best.lap - fastest.lap) / kLapsToCome;
+    plan.laps_until_review = std::lround(std::max(laps, incumbents.laps));
   }
-  Bytes added = 0;
-  Bytes dropped = 0;
-  for (const Timeline::Unit& unit : timeline.units) {
-    const bool now = streamed_now.contains(unit.id);
-    if (now != streamed.contains(unit.id)) (now ? dropped : added) += unit.size;
-  }
-  const double pinning_ns =
-      costs.pins ? static_cast<double>(Minus(added, dropped)) / kPinnedBytesPerNs : 0;
-  return (static_cast<double>(added) / costs.link_bytes_per_ns) + pinning_ns;
 }
 
 void Summarise(const Timeline& timeline, Plan& plan) {
@@ -242,56 +225,11 @@ Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& f
                           ChooseFar(plan, costs, far_times, incumbents.far));
 
   const double hidden_bytes = timeline.measured_ns * costs.link_bytes_per_ns;
-  const std::vector<Option> options =
-      Options(timeline, capacity, hidden_bytes, incumbents.streamed);
-  const Option& leanest = *std::ranges::min_element(options, {}, &Option::bytes);
-  const Bytes least = leanest.bytes;
-  const bool fits = std::ranges::any_of(options, [](const Option& o) { return o.gaps.empty(); });
-  Bytes streamed_now = 0;
-  for (const Timeline::Unit& unit : timeline.units)
-    streamed_now += incumbents.streamed.contains(unit.id) ? unit.size : 0;
-  // More may move where it is hidden and takes no more host memory, or where it moves already.
-  const auto modest = [&](const Option& option) {
-    const auto within = [](Bytes bytes, Bytes base) {
-      return static_cast<double>(bytes) <= (1 + kExtraTraffic) * static_cast<double>(base);
-    };
-    return within(option.bytes, least) ||
-           (static_cast<double>(option.bytes) <= hidden_bytes &&
-            within(option.copies,
-                   leanest.copies +
-                       (option.paced && option.bytes > 2 * option.copies ? option.slack : 0))) ||
-           (hidden_bytes > 0 && option.bonus > 0 && option.bytes <= streamed_now);
-  };
-  struct Price {
-    double lap = std::numeric_limits<double>::infinity();
-    double change = 0;
-  };
-  const bool timed = timeline.measured_ns > 0;
-  const auto total = [&](const Price& price) {
-    return price.lap + (price.change / (kLapsToCome * incumbents.laps));
-  };
-  Price best;
-  Price fastest;
-  for (const Option& option : options) {
-    if (fits) break;
-    if (!modest(option)) continue;
-    auto absences = Schedule(timeline, option.gaps, static_cast<std::int64_t>(capacity));
-    const Price price =
-        timed ? Price{TimedPenalty(timeline, absences, costs) * (1 - (2 * option.bonus)),
-                      ChangeNs(timeline, absences, costs, incumbents.streamed)}
-              : Price{Penalty(timeline, absences, std::max(least, Granularity::kPage), costs) *
-                      (1 - option.bonus)};
-    if (price.lap < fastest.lap) fastest = price;
-    if (total(price) >= total(best)) continue;
-    best = price;
-    plan.absences = std::move(absences);
-    plan.slack = option.slack;
+  std::vector<Option> options = Options(timeline, capacity, hidden_bytes, incumbents.streamed);
+  if (std::ranges::none_of(options, [](const Option& option) { return option.gaps.empty(); })) {
+    KeepModest(options, timeline, hidden_bytes, costs, incumbents);
+    TakeBest(plan, timeline, options, costs, incumbents);
   }
-  if (fastest.lap < (1 - kLeastGain) * best.lap) {
-    const double laps = (fastest.change - best.change) / (best.lap - fastest.lap) / kLapsToCome;
-    plan.laps_until_review = std::lround(std::max(laps, incumbents.laps));
-  }
-
   Summarise(timeline, plan);
   return plan;
 }

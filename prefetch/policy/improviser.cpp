@@ -10,6 +10,7 @@ namespace {
 constexpr Trail::Index kFewestVisitsAgo = 4;
 // Among the surprises that show the forecast to be wrong.
 constexpr Bytes kWeightOfAMiss = 4;
+constexpr Trail::Index kVisitsAheadPerUnit = 16;
 constexpr int kVisitsToTrust = 4;
 // Live memory is provided for at its peak over this many cards' worth of visits, or up to twice it.
 constexpr Bytes kCardsPerPeak = 2;
@@ -21,6 +22,10 @@ constexpr std::size_t kUnitsPerLaunch = 128;
 bool Improviser::LongAgo(Trail::Mark mark) const {
   const Trail::Mark now = trail_.now();
   return now.bytes - mark.bytes > capacity_ / 6 && now.index - mark.index >= kFewestVisitsAgo;
+}
+
+Trail::Index Improviser::Horizon() const {
+  return std::min(trail_.now().index, trail_.next() + (kVisitsAheadPerUnit * std::ssize(units_)));
 }
 
 void Improviser::Hold(Unit& unit, Bytes bytes) {
@@ -249,7 +254,7 @@ bool Improviser::EvictOne(Moves& moves, Trail::Index after, Rank least) {
 }
 
 Improviser::Unit* Improviser::NextAbsent() {
-  for (cursor_ = std::max(cursor_, trail_.next()); cursor_ < trail_.now().index; ++cursor_) {
+  for (cursor_ = std::max(cursor_, trail_.next()); cursor_ < Horizon(); ++cursor_) {
     const Trail::Visit& visit = trail_[cursor_];
     const auto it = units_.find(visit.unit);
     if (it == units_.end()) continue;

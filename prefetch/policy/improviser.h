@@ -80,12 +80,16 @@ class Improviser {
   void Choose(Moves& moves, Bytes incoming);
   // Returns the units in order of allocation.
   std::vector<Unit*> Recount();
+  // Those that are not to be resident.
+  Placements Place(std::span<Unit* const> units, Bytes incoming);
   void SizeWindow(std::span<Unit* const> units);
   void ShareReads(std::span<Unit* const> units);
   bool IsSparse(const Unit& unit) const;
   // Returns the bytes that it has found.
   Bytes ChooseFar(std::span<Unit* const> units, Bytes wanted, Placements& chosen) const;
-  Prospects Survey(std::span<Unit* const> units, const Placements& chosen) const;
+  bool IsOpen(const Unit& unit, const Placements& chosen) const;
+  void MarkRare(std::span<Unit* const> units, const Placements& chosen) const;
+  Prospects Sort(std::span<Unit* const> units, const Placements& chosen) const;
   // Whether the forecast is sure enough to move data for.
   bool Settled() const;
   void ChooseStreamed(std::span<Unit* const> units, Bytes wanted, Placements& chosen) const;
@@ -94,6 +98,8 @@ class Improviser {
 
   // Whether a sixth of the card's worth of visits has gone by since.
   bool LongAgo(Trail::Mark mark) const;
+  // The end of the forecast, or of as much of it as is worth looking through.
+  Trail::Index Horizon() const;
   Bytes Tolerance() const { return capacity_ / 16; }
 
   const TakeCensus take_census_;

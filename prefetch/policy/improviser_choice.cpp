@@ -124,13 +124,13 @@ Candidate Improviser::CandidateFor(const Unit& unit) const {
       .chosen = unit.placement != Placement::kResident || (!steering_ && unit.standing.held == 0)};
 }
 
-Improviser::Prospects Improviser::Survey(std::span<Unit* const> units,
-                                         const Placements& chosen) const {
-  // An allocator's blocks come and go, so one leaves only when its room is needed.
-  const auto open = [&](const Unit& unit) {
-    return MayStream(unit) && !chosen.contains(unit.id) &&
-           (!unit.recycled() || trail_.now().bytes - unit.stay.latest().bytes > 2 * capacity_);
-  };
+// An allocator's blocks come and go, so one leaves only when its room is needed.
+bool Improviser::IsOpen(const Unit& unit, const Placements& chosen) const {
+  return MayStream(unit) && !chosen.contains(unit.id) &&
+         (!unit.recycled() || trail_.now().bytes - unit.stay.latest().bytes > 2 * capacity_);
+}
+
+void Improviser::MarkRare(std::span<Unit* const> units, const Placements& chosen) const {
   // A unit in its first pass has no interval yet, and a loop that short would not need streaming.
   const auto interval = [&](UnitId id) {
     return static_cast<double>(std::max(trail_.Interval(id), capacity_ / 2));
@@ -138,20 +138,23 @@ Improviser::Prospects Improviser::Survey(std::span<Unit* const> units,
   double bytes = 0;
   double rate = 0;
   for (const Unit* unit : units) {
-    if (!open(*unit)) continue;
+    if (!IsOpen(*unit, chosen)) continue;
     bytes += static_cast<double>(unit->size);
     rate += static_cast<double>(unit->size) / interval(unit->id);
   }
   for (Unit* unit : units) unit->rare = interval(unit->id) * rate > kRareInterval * bytes;
+}
 
+Improviser::Prospects Improviser::Sort(std::span<Unit* const> units,
+                                       const Placements& chosen) const {
   Prospects prospects;
   std::vector<Candidate>& ahead = prospects.frequent;
   absl::flat_hash_map<UnitId, bool> seen;  // Whether it is frequent.
   bool counted = false;                    // Scratch memory's visits go with the one before them.
-  for (Trail::Index index = trail_.next(); index < trail_.now().index; ++index) {
+  for (Trail::Index index = trail_.next(); index < Horizon(); ++index) {
     const Trail::Visit& visit = trail_[index];
     const auto it = units_.find(visit.unit);
-    if (it != units_.end() && open(it->second)) {
+    if (it != units_.end() && IsOpen(it->second, chosen)) {
       const auto [known, first] = seen.try_emplace(visit.unit, false);
       counted = first && !it->second.rare;
       if (!counted) continue;
@@ -167,7 +170,7 @@ Improviser::Prospects Improviser::Survey(std::span<Unit* const> units,
 
   for (const Unit* unit : units) {
     const auto it = seen.find(unit->id);
-    if (!open(*unit) || (it != seen.end() && it->second)) continue;
+    if (!IsOpen(*unit, chosen) || (it != seen.end() && it->second)) continue;
     Candidate& candidate = prospects.others.emplace_back(CandidateFor(*unit));
     // Nothing is going to fetch it.
     candidate.fixed = it == seen.end() && unit->standing.held == 0;
@@ -178,7 +181,8 @@ Improviser::Prospects Improviser::Survey(std::span<Unit* const> units,
 
 void Improviser::ChooseStreamed(std::span<Unit* const> units, Bytes wanted,
                                 Placements& chosen) const {
-  auto [frequent, others, ns] = Survey(units, chosen);
+  MarkRare(units, chosen);
+  auto [frequent, others, ns] = Sort(units, chosen);
   const auto any = [](const Candidate& /*candidate*/) { return true; };
   const Bytes chosen_frequent = BytesOf(frequent, &Candidate::chosen);
   const Bytes all_frequent = BytesOf(frequent, any);
@@ -190,10 +194,10 @@ void Improviser::ChooseStreamed(std::span<Unit* const> units, Bytes wanted,
     // Bytes on an idle link are free, and what is not expected soon may yet come.
     const auto hidden = static_cast<Bytes>(ns * link_bytes_per_ns_ * kHiddenShare);
     const bool first_pass = trail_[trail_.next()].birth;
-    from_frequent = std::clamp(first_pass ? wanted : hidden, Minus(wanted, all_others),
+    const Bytes least = Minus(wanted, all_others);
+    from_frequent = std::clamp(first_pass ? wanted : hidden, least,
                                Minus(wanted, BytesOf(others, &Candidate::fixed)));
     // An estimate that wavers is no reason to move anything.
-    const Bytes least = Minus(wanted, all_others);
     if (chosen_frequent >= least && chosen_frequent <= wanted &&
         std::max(from_frequent, chosen_frequent) - std::min(from_frequent, chosen_frequent) <
             window_) {
@@ -224,8 +228,7 @@ bool Improviser::Settled() const {
                                      : borne_out >= std::min(period, capacity_);
 }
 
-void Improviser::Choose(Moves& moves, Bytes incoming) {
-  const std::vector<Unit*> units = Recount();
+Placements Improviser::Place(std::span<Unit* const> units, Bytes incoming) {
   SizeWindow(units);
   Bytes in_use = incoming;
   Bytes warm = 0;  // Dead, but likely to be handed out again.
@@ -243,7 +246,12 @@ void Improviser::Choose(Moves& moves, Bytes incoming) {
   // If far units can take all of the overflow, nothing streams, and no window is needed.
   if (const Bytes far = ChooseFar(units, overflow, chosen); far < overflow || overflow == 0)
     ChooseStreamed(units, Minus(in_use + window_, capacity_ + far), chosen);
+  return chosen;
+}
 
+void Improviser::Choose(Moves& moves, Bytes incoming) {
+  const std::vector<Unit*> units = Recount();
+  const Placements chosen = Place(units, incoming);
   moves.improvised = true;
   moves.loading = loading_;
   just_loaded_ = loading_ || (just_loaded_ && !Settled());

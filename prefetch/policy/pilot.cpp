@@ -208,20 +208,16 @@ void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
   if (active_->outflanked()) {
     Verbose("launch %lld: the program uses what the plan lacks", static_cast<long long>(now_));
     StandDown(moves);
-  } else if (lap_.jumps > 0) {
-    Verbose("launch %lld: the program jumped within its cycle", static_cast<long long>(now_));
-    const bool proven = laps_in_plans_ > 1;
-    StandDown(moves);
-    if (!proven) dormant_.pop_back();
-  } else if (readings_.missed - lap_.missed_before > plan.slack + (plan.bytes_per_cycle / 2)) {
-    Abandon(moves, "too much was missed");
+    return;
   }
-}
-
-void Pilot::Abandon(Moves& moves, const char* why) {
-  Verbose("launch %lld: %s", static_cast<long long>(now_), why);
+  const bool jumped = lap_.jumps > 0;
+  if (!jumped && readings_.missed - lap_.missed_before <= plan.slack + (plan.bytes_per_cycle / 2))
+    return;
+  Verbose("launch %lld: %s", static_cast<long long>(now_),
+          jumped ? "the program jumped within its cycle" : "too much was missed");
+  const bool worth_resuming = jumped && laps_in_plans_ > 1;
   StandDown(moves);
-  dormant_.pop_back();
+  if (!worth_resuming) dormant_.pop_back();
 }
 
 bool Pilot::MayBeLoading(Tick tick) const { return unproven_warm_start_ && tick < loaded_by_; }

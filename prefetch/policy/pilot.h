@@ -58,8 +58,6 @@ class Pilot {
   void StandDown(Moves& moves);
   std::span<const Use> Note(KernelKey kernel, double ns, std::span<const Need> needs);
   void Follow(std::span<const Use> uses, Moves& moves);
-  // Leaves the plan for one that is yet to be made.
-  void Abandon(Moves& moves, const char* why);
   void Improvise(Moves& moves, Tick next, Bytes incoming = 0);
   bool MayImprovise() const;
   // A plan made from such launches would be for the loading, and would displace the profile's.

@@ -99,6 +99,17 @@ def test_prefetch_from_a_thread_overlaps_kernels(sim):
     )
 
 
+@pytest.mark.parametrize(("fetch", "milliseconds"), [("late-fetch", 2.1 + 1), ("timely-fetch", 4)])
+def test_a_kernel_waits_for_another_threads_fetch_only_if_it_is_late(sim, fetch, milliseconds):
+    result = sim.plain("simgpu_waits", fetch, memory="1GiB")
+    assert float(result.stdout) == pytest.approx(milliseconds, abs=0.15)
+
+
+def test_more_threads_pin_no_faster(sim):
+    stats = sim.plain("simgpu_waits", "pin-on-four-threads").stats
+    assert stats["simulated_ns"] >= stats["peak_pinned_bytes"] / 4.6 > 100e6
+
+
 def test_bad_settings_are_named(sim):
     result = sim.plain("layers", memory="lots", check=False)
     assert result.returncode == 1

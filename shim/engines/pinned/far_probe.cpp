@@ -90,7 +90,8 @@ void FarProbe::Collect(const Work& work) {
              std::ranges::count(open_->reads, RoundUp(access.extent.size, Granularity::kPage),
                                 &Read::size) > 0;
     });
-    if (open_->tables.empty() || rival || ++open_->kernels >= kKernelsMeasured) {
+    if (open_->tables.empty() || (rival && !Follows(work)) ||
+        ++open_->kernels >= kKernelsMeasured) {
       closed_.push_back(std::move(*open_));
       open_.reset();
     }

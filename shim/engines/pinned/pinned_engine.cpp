@@ -87,6 +87,7 @@ void PinnedEngine::Stop() {
 Findings PinnedEngine::Inspect() {
   const absl::MutexLock lock(&table_.mutex);
   Findings findings{tiers_.costs(), promoter_.Estimates()};
+  findings.costs.pinned = tiers_.host.held();
   table_.ForEach([&](const Segment& segment) {
     if (segment.state == State::kFar) findings.far_segments.push_back(segment.range.address);
   });

@@ -70,9 +70,6 @@ TEST(PlannerTest, WithKernelTimesItMovesMoreWhereThatIsHidden) {
   for (Use& use : untimed.uses) resident_ns += std::exchange(use.ns, 0);
   const Plan by_time = MakePlan(timed, GiB(8), kPinnedTraits.costs, {}, {.laps = 10});
   const Plan by_bytes = MakePlan(untimed, GiB(8), kPinnedTraits.costs);
-  printf("%f %f %f %lu %lu %lu\n", resident_ns / 1e6, PredictedNs(by_time, timed) / 1e6,
-         PredictedNs(by_bytes, timed) / 1e6, by_time.bytes_per_cycle >> 20,
-         by_bytes.bytes_per_cycle >> 20, by_time.slack >> 20); /*DBG*/
   ExpectPresentWhenUsed(by_time);
   EXPECT_GT(by_time.bytes_per_cycle, by_bytes.bytes_per_cycle);
   EXPECT_LT(PredictedNs(by_time, timed), 1.05 * resident_ns);

@@ -35,6 +35,18 @@ TEST(PressureTest, ACalmThatComesInEveryStepNoLongerEndsIt) {
   EXPECT_EQ(LaunchesToEnd(pressure), 200);
 }
 
+TEST(PressureTest, MemoryThatOnlyJustFitsAfterAnOverflowMustDoSoForALongStep) {
+  Pressure pressure;
+  pressure.Raise();
+  ASSERT_FALSE(pressure.Observe(false));
+  EXPECT_FALSE(pressure.Observe(true, false));
+  ProcessCounters().launches += 2000;
+  EXPECT_FALSE(pressure.Observe(true, false));
+  EXPECT_TRUE(pressure.Observe(true, true));
+  ProcessCounters().launches += 3000;
+  EXPECT_TRUE(pressure.Observe(true, false));
+}
+
 TEST(PressureTest, AWarmStartWaitsForMemoryToRunShort) {
   Pressure pressure;
   pressure.Anticipate();

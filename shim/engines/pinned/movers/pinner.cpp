@@ -47,7 +47,7 @@ void Pinner::KeepUp(Bytes grown) {
   if (!launched_ || !loading_) return;
   SetGoal(0);
   while (!refused_at_ && host_.WantsMore()) Grow(host_.Scarcest());
-  next_ = std::min(grown, kLargestNext);
+  next_ = std::min({grown, kLargestNext, card_.limit() / 4});
 }
 
 void Pinner::Forget(Bytes freed) {

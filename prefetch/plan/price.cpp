@@ -1,0 +1,84 @@
+#include "prefetch/plan/price.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "prefetch/model/identity.h"
+#include "prefetch/plan/cost_model.h"
+
+namespace forefetch {
+namespace {
+
+// GPU time as a share of link time: a link-bound loop, and one where both must overlap fully.
+constexpr std::array kComputeShares = {0.3, 1.0};
+constexpr double kHostBoundShare = 0.7;
+// The host's time for a launch, in a compiled program and in an interpreted one.
+constexpr std::array kLaunchNs = {2e3, 15e3};
+// What hidden transfers are taken to cost all the same, as a share of their time.
+constexpr double kTrafficWeight = 0.08;
+constexpr double kPinnedBytesPerNs = 3;
+
+// The plan's time over the floor, summed over the kinds of loop that this one may be.
+double Penalty(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
+               const Costs& costs) {
+  const double link_ns = static_cast<double>(least) / costs.link_bytes_per_ns;
+  double penalty = static_cast<double>(absences.size()) * costs.move_ns / link_ns;
+  std::vector<double> gpu(timeline.work.size());
+  for (const double share : kComputeShares) {
+    std::ranges::transform(timeline.work, gpu.begin(),
+                           [&](double work) { return work * share * link_ns; });
+    penalty += PredictCycleNs(absences, {gpu, {}}, costs) / link_ns;
+  }
+  // Where the program cannot launch as fast as the GPU runs, every launch takes about as long.
+  std::ranges::fill(gpu, kHostBoundShare * link_ns / static_cast<double>(gpu.size()));
+  return penalty + (PredictCycleNs(absences, {gpu, {}}, costs) / link_ns);
+}
+
+// The same in nanoseconds, for a cycle whose kernels have been timed.
+double TimedPenalty(const Timeline& timeline, std::span<const Plan::Absence> absences,
+                    const Costs& costs) {
+  double bytes = 0;
+  for (const Plan::Absence& absence : absences) bytes += static_cast<double>(absence.traffic());
+  double ns = kTrafficWeight * ((bytes / costs.link_bytes_per_ns) +
+                                (static_cast<double>(absences.size()) * costs.move_ns));
+  std::vector<double> gpu(timeline.work.size());
+  std::ranges::transform(timeline.work, gpu.begin(),
+                         [&](double work) { return work * timeline.measured_ns; });
+  for (const double launch_ns : kLaunchNs) {
+    const std::vector<double> host(gpu.size(), launch_ns);
+    ns += PredictCycleNs(absences, {gpu, host}, costs) / kLaunchNs.size();
+  }
+  return ns;
+}
+
+// What it takes to stream these units instead of those that stream now: an exchange, and pinning.
+double ChangeNs(const Timeline& timeline, std::span<const Plan::Absence> absences,
+                const Costs& costs, const absl::flat_hash_set<UnitId>& streamed_now) {
+  absl::flat_hash_set<UnitId> streamed;
+  for (const Plan::Absence& absence : absences) {
+    if (!absence.blank) streamed.insert(absence.unit);
+  }
+  Bytes copies = 0;
+  Bytes added = 0;
+  for (const Timeline::Unit& unit : timeline.units) {
+    if (!streamed.contains(unit.id)) continue;
+    copies += unit.size;
+    added += streamed_now.contains(unit.id) ? 0 : unit.size;
+  }
+  const Bytes to_pin = Minus(copies, costs.pinned.value_or(copies));
+  return (static_cast<double>(added) / costs.link_bytes_per_ns) +
+         (static_cast<double>(to_pin) / kPinnedBytesPerNs);
+}
+
+}  // namespace
+
+Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
+              const Costs& costs, const Incumbents& incumbents) {
+  if (timeline.measured_ns == 0)
+    return {Penalty(timeline, absences, std::max(least, Granularity::kPage), costs)};
+  return {TimedPenalty(timeline, absences, costs),
+          ChangeNs(timeline, absences, costs, incumbents.streamed)};
+}
+
+}  // namespace forefetch

@@ -1,0 +1,125 @@
+"""A job streams from its first launch, and goes on doing so when its shape changes."""
+
+import pytest
+from measures import CAN_DISCARD, measures
+from scenarios import MIB, same_as_large_card
+
+# The model of tests/programs/jobs.cpp has 54 weights of 4 MiB, and the card has 148 MiB for them.
+CARD = "160MiB"
+WEIGHTS = 54
+MODEL = WEIGHTS * 4 * MIB
+OVERFLOW = MODEL - 148 * MIB
+# With activations, and the weights that are arriving, in use or about to leave.
+A_PASS = OVERFLOW + 56 * MIB
+
+
+def run(sim, engine, scenario, memory=CARD, env=None):
+    env = {**CAN_DISCARD, **(env or {})}
+    result = same_as_large_card(sim, engine, "jobs", scenario, memory=memory, env=env)
+    assert "warning" not in result.stderr
+    return result, measures(result)
+
+
+@pytest.mark.sanitize
+def test_the_first_pass_fetches_ahead_in_the_order_of_loading(sim, engine):
+    result, job = run(sim, engine, "first-pass")
+    assert job["plans"] == job["far"] == 0
+    assert job["prefetches"] >= OVERFLOW / (4 * MIB)
+    assert job["misses"] <= 4
+    assert job["to_gpu"] <= (1.25 if engine == "pinned" else 2) * A_PASS
+    assert "streamed without a cycle" in result.stderr or result.summary["replay"]
+
+
+def test_loading_pins_ahead_within_the_bound_on_host_memory(sim):
+    _, job = run(sim, "pinned", "first-pass")
+    assert 1.2 * OVERFLOW <= job["pinned_when_loaded"] <= 1.3 * OVERFLOW + 8 * MIB
+
+
+def test_without_streaming_nothing_is_fetched_ahead_or_pinned_ahead(sim):
+    result, job = run(sim, "pinned", "first-pass", env={"FOREFETCH_NO_STREAM": 1})
+    assert job["pinned_when_loaded"] < 1.2 * OVERFLOW
+    assert job["drains"] > 0
+    assert result.summary["prefetches"] == result.summary["bytes_copied_early"] == 0
+
+
+@pytest.mark.parametrize(
+    ("scenario", "passes"),
+    [("prompts-and-replies", 15), ("models-in-turn", 10), ("model-for-model", 3.5)],
+)
+def test_a_change_costs_little_traffic_and_no_far_reads(sim, engine, scenario, passes):
+    _, job = run(sim, engine, scenario)
+    assert job["far"] == 0
+    assert job["drains"] <= 1
+    assert 0 < job["to_gpu"] <= passes * A_PASS
+    assert job["misses"] <= job["prefetches"] / 4
+
+
+def test_a_layer_that_is_called_many_times_stays_while_it_is(sim, engine):
+    _, job = run(sim, engine, "repeated-layers")
+    assert job["far"] == 0
+    assert 0 < job["to_gpu"] <= 2 * 1.75 * A_PASS
+
+
+def test_an_idle_model_makes_way_for_one_that_the_link_would_slow(sim, engine):
+    result, job = run(sim, engine, "idle-model")
+    assert result.summary["prefetches"] > 0
+    assert job["to_gpu"] == job["far"] == 0
+
+
+def test_a_pipeline_settles(sim, engine):
+    _, job = run(sim, engine, "pipeline")
+    assert job["image0_far"] == job["image5_far"] == job["image5_drains"] == 0
+    assert job["image5_prefetches"] > 0
+    assert job["image5_misses"] <= 2
+
+
+def test_experts_stay_far_for_a_token_and_stream_for_a_prompt(sim):
+    result, job = run(sim, "pinned", "experts", memory="384MiB")
+    experts = 64 * MIB
+    for turn in ("first", "second"):
+        assert job[f"{turn}_prompt_prefetches"] > 0
+        assert job[f"{turn}_prompt_far"] == 0
+        assert 0 < job[f"{turn}_token_far"] <= 8 * experts / 16
+        assert job[f"{turn}_token_to_gpu"] < experts
+    assert result.summary["pointer_tables"] == 0
+
+
+@pytest.mark.parametrize("seed", [pytest.param(1, marks=pytest.mark.sanitize), 2, 3])
+def test_a_kernel_may_write_during_an_early_copy(sim, seed):
+    result, _ = run(sim, "pinned", "writes-during-early-copies", env={"SIMGPU_SEED": seed})
+    assert result.summary["bytes_copied_early"] > 0
+
+
+def tables(sim, scenario, env=None):
+    env = {"SIMGPU_SEED": 4, **(env or {})}
+    return same_as_large_card(sim, "pinned", "tables", scenario, memory="64MiB", env=env)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "found_as"),
+    [
+        ("uploaded", "escapes"),
+        ("in-allocated-host-memory", "escapes"),
+        ("in-registered-host-memory", "escapes"),
+        pytest.param("built-on-the-device", "pointer_tables", marks=pytest.mark.sanitize),
+        ("built-in-a-tensor", "pointer_tables"),
+        ("built-while-all-fits", "pointer_tables"),
+    ],
+)
+def test_what_a_table_names_stays_mapped_while_the_rest_streams(sim, scenario, found_as):
+    summary = tables(sim, scenario).summary
+    assert summary[found_as] == 4
+    assert summary["plans"] == 0
+    assert summary["prefetches"] > 20
+
+
+def test_a_table_that_has_been_freed_keeps_nothing(sim):
+    summary = tables(sim, "followed-and-dropped").summary
+    assert summary["pointer_tables"] == 0
+    assert summary["prefetches"] > 20
+
+
+def test_a_search_that_fails_keeps_everything_mapped(sim):
+    result = tables(sim, "built-while-all-fits", env={"SIMGPU_FAIL_CALL": "cuMemHostAlloc:1+"})
+    assert result.stderr.count("could not search for pointer tables") == 1
+    assert result.summary["pointer_tables"] > 4
