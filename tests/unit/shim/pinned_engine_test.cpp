@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "absl/time/clock.h"
+#include "base/counters.h"
 
 namespace forefetch::pinned {
 namespace {
@@ -105,6 +106,90 @@ TEST_F(PinnedEngineTest, AnExceptionInAcquireLeavesNothingHeld) {
   EXPECT_TRUE(engine_->GiveUpRoom(kBlock));
   engine_->Free(region);
   EXPECT_EQ(ledger_->left(), MiB(64));
+}
+
+// Stands in for a kernel that writes the block's first byte just before or after a given copy.
+class WriteDuringEarlyCopyTest : public PinnedEngineTest,
+                                 public testing::WithParamInterface<std::tuple<int, bool>> {
+ protected:
+  static constexpr unsigned char kOld = 1;
+  static constexpr unsigned char kNew = 2;
+
+  void SetUp() override {
+    PinnedEngineTest::SetUp();
+    real_copy = std::exchange(const_cast<Driver&>(Cuda()).MemcpyAsync, CopyAndWrite);
+  }
+  void TearDown() override {
+    engine_.reset();
+    const_cast<Driver&>(Cuda()).MemcpyAsync = real_copy;
+  }
+
+  static CUresult CopyAndWrite(CUdeviceptr to, CUdeviceptr from, std::size_t size,
+                               CUstream stream) {
+    if (moments_left-- == 0) Cuda().MemsetD8Async(victim, kNew, 1, stream);
+    const CUresult result = real_copy(to, from, size, stream);
+    if (moments_left-- == 0) Cuda().MemsetD8Async(victim, kNew, 1, stream);
+    return result;
+  }
+
+  void Launch(std::span<const Access> accesses, auto body) {
+    const Work work{.tick = now_++, .accesses = accesses};
+    ASSERT_EQ(engine_->Acquire(work), CUDA_SUCCESS);
+    body();
+    engine_->Release(work);
+    ASSERT_EQ(Cuda().StreamSynchronize(nullptr), CUDA_SUCCESS);
+  }
+  void MoveAndAwait(Move::Kind kind, const Region& region, auto count) {
+    const std::uint64_t before = count();
+    engine_->Direct({.hints = {{kind, region.span(), kNever}}});
+    const absl::Time deadline = absl::Now() + absl::Seconds(30);
+    while (count() == before && absl::Now() < deadline) {
+      Launch({}, [] {});
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    ASSERT_GT(count(), before);
+  }
+
+  static inline decltype(Driver::MemcpyAsync) real_copy = nullptr;
+  static inline std::atomic<int> moments_left = -1;
+  static inline CUdeviceptr victim = 0;
+
+ private:
+  Tick now_ = 0;
+};
+INSTANTIATE_TEST_SUITE_P(Moments, WriteDuringEarlyCopyTest,
+                         testing::Combine(testing::Range(0, 5), testing::Bool()));
+
+TEST_P(WriteDuringEarlyCopyTest, TheLastValueSurvivesEviction) {
+  const auto [moment, changes_back] = GetParam();
+  const Counters& counters = ProcessCounters();
+  const auto departed = [&] { return counters.bytes_to_host + counters.bytes_found_clean; };
+  Start(MiB(64));
+  const Region region = AllocateBlock();
+  const std::array accesses{Access{region.span(), region.range()}};
+  const auto fill = [&](unsigned char value) {
+    Launch(accesses, [&] { Cuda().MemsetD8Async(region.address, value, kBlock, nullptr); });
+  };
+  victim = region.address;
+  engine_->AnticipatePressure();
+  engine_->Direct({.new_plan = true, .placed = {{region.span(), Placement::kStreamed}}});
+  // Only data that has been seen to change is copied early.
+  for (const unsigned char value : {7, 8}) {
+    fill(value);
+    MoveAndAwait(Move::Kind::kEvict, region, departed);
+  }
+  fill(kOld);
+
+  moments_left = moment;
+  MoveAndAwait(Move::Kind::kCopy, region, departed);
+  ASSERT_LT(moments_left, 0);
+  ASSERT_GT(counters.bytes_copied_early, 0);
+  if (changes_back) fill(kOld);
+  MoveAndAwait(Move::Kind::kEvict, region, departed);
+
+  unsigned char found = 0;
+  Launch(accesses, [&] { Cuda().MemcpyDtoH(&found, region.address, 1); });
+  EXPECT_EQ(found, changes_back ? kOld : kNew);
 }
 
 class FailingMover final : public Mover {
