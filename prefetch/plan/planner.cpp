@@ -24,7 +24,7 @@ constexpr double kKeepBonus = 0.03;
 constexpr double kPacedShare = 0.9;
 constexpr double kLeastPacedSlack = 2;
 constexpr double kMostPacedSlack = 4;
-constexpr double kLapsToCome = 3;  // For each that has been.
+constexpr double kLapsToCome = 1.5;  // For each that has been.
 // A gain of less than this share is no reason to plan again.
 constexpr double kLeastGain = 0.03;
 
