@@ -19,12 +19,11 @@ constexpr std::array kSlacks = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0};
 // Traffic that slack may add to the least that any choice moves.
 constexpr double kExtraTraffic = 0.13;
 // The predicted time that is worth losing to keep the streamed units as they are.
-constexpr double kKeepBonus = 0.03;
+constexpr double kKeepBonus = 0.04;
 // Of the link's time, the share that a paced choice fills, and the slack that is tried for one.
 constexpr double kPacedShare = 0.9;
 constexpr double kLeastPacedSlack = 2;
 constexpr double kMostPacedSlack = 4;
-constexpr double kLapsToCome = 1.5;  // For each that has been.
 // A gain of less than this share is no reason to plan again.
 constexpr double kLeastGain = 0.03;
 
@@ -181,7 +180,7 @@ void TakeBest(Plan& plan, const Timeline& timeline, std::span<const Option> opti
               const Costs& costs, const Incumbents& incumbents) {
   const Bytes least = std::ranges::min_element(options, {}, &Option::bytes)->bytes;
   const auto total = [&](const Price& price) {
-    return price.lap + (price.change / (kLapsToCome * incumbents.laps));
+    return price.lap + (price.change / incumbents.laps);
   };
   Price best;
   Price fastest;
@@ -196,7 +195,7 @@ void TakeBest(Plan& plan, const Timeline& timeline, std::span<const Option> opti
     plan.slack = option.slack;
   }
   if (fastest.lap < (1 - kLeastGain) * best.lap) {
-    const double laps = (fastest.change - best.change) / (best.lap - fastest.lap) / kLapsToCome;
+    const double laps = (fastest.change - best.change) / (best.lap - fastest.lap);
     plan.laps_until_review = std::lround(std::max(laps, incumbents.laps));
   }
 }

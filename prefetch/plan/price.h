@@ -13,7 +13,7 @@ namespace forefetch {
 struct Incumbents {
   absl::flat_hash_set<UnitId> streamed;
   absl::flat_hash_set<UnitId> far;
-  double laps = 1;  // The cycle has run so many, and is taken to run rather more again.
+  double laps = 1;  // The cycle has run so many, and is taken to run as many again.
 };
 
 // In nanoseconds if the kernels have been timed. Otherwise only comparisons mean anything.
