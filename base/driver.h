@@ -41,6 +41,7 @@ extern "C" CUresult cuMemDiscardBatchAsync(CUdeviceptr* addresses, size_t* sizes
   X(EventElapsedTime, )                                                                           \
   X(MemAlloc, _v2) X(MemFree, _v2) X(MemGetInfo, _v2) X(MemGetAddressRange, _v2)                  \
   X(MemHostAlloc, ) X(MemFreeHost, ) X(MemHostGetDevicePointer, _v2)                              \
+  X(MemHostRegister, _v2) X(MemHostUnregister, )                                                  \
   X(MemAddressReserve, ) X(MemAddressFree, ) X(MemCreate, ) X(MemRelease, ) X(MemMap, )           \
   X(MemUnmap, ) X(MemSetAccess, ) X(MemGetAccess, ) X(MemGetAllocationGranularity, )              \
   X(MemRetainAllocationHandle, ) X(MemGetAllocationPropertiesFromHandle, )                        \

@@ -29,9 +29,13 @@ bool Quota::Take(Bytes bytes) {
 }
 
 bool HostLedger::Take(Bytes bytes) {
-  if (!quota_.Take(bytes)) return false;
-  AddWithPeak(ProcessCounters().host_bytes, ProcessCounters().peak_host_bytes, bytes);
+  if (!Reserve(bytes)) return false;
+  Redeem(bytes);
   return true;
+}
+
+void HostLedger::Redeem(Bytes bytes) {
+  AddWithPeak(ProcessCounters().host_bytes, ProcessCounters().peak_host_bytes, bytes);
 }
 
 void HostLedger::Return(Bytes bytes) {

@@ -41,6 +41,11 @@ class HostLedger {
   void Return(Bytes bytes);
   Bytes left() const { return quota_.left(); }
 
+  // What is reserved counts against the budget, and as memory only once it is redeemed.
+  [[nodiscard]] bool Reserve(Bytes bytes) { return quota_.Take(bytes); }
+  void Unreserve(Bytes bytes) { quota_.Return(bytes); }
+  static void Redeem(Bytes bytes);
+
  private:
   Quota quota_;
 };

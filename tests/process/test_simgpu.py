@@ -50,8 +50,8 @@ FOLDER = None  # In a scenario, build/sim.
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_conformance(sim, seed):
-    result = sim.plain("conformance", "--fault", 1, env={"SIMGPU_SEED": seed})
-    assert result.stdout.count("ok ") == 14
+    result = sim.plain("conformance", "--fault", 1, "--shuffled", seed, env={"SIMGPU_SEED": seed})
+    assert result.stdout.count("ok ") == 15
     assert result.stats["managed_allocations"] == 0
     assert result.stats["illegal_accesses"] == 1
 

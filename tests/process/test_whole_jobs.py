@@ -90,6 +90,39 @@ def test_a_kernel_may_write_during_an_early_copy(sim, seed):
     assert result.summary["bytes_copied_early"] > 0
 
 
+def grow(sim, then, **env):
+    result = same_as_large_card(sim, "pinned", "jobs", f"growth-then-{then}", memory=CARD, env=env)
+    return result, measures(result), result.stats["calls"].get("cuMemHostUnregister", 0)
+
+
+@pytest.mark.sanitize
+def test_copies_in_registered_memory_can_be_mapped_in_the_middle_of_a_capture(sim):
+    result, job, unregistered = grow(sim, "graph")
+    assert "warning" not in result.stderr
+    assert unregistered > 0
+    assert job["pinned_at_end"] <= job["pinned_when_grown"] + 24 * MIB
+
+
+def test_registered_memory_goes_back_with_the_model(sim):
+    result, job, unregistered = grow(sim, "free")
+    assert unregistered == result.stats["calls"]["cuMemHostRegister"] > 0
+    assert job["pinned_at_end"] <= MIB
+
+
+def test_registered_memory_takes_nothing_from_the_host_budget(sim):
+    result, _, unregistered = grow(sim, "exhaustion", FOREFETCH_HOST_BUDGET="640MiB")
+    assert unregistered == result.stats["calls"]["cuMemHostRegister"] > 0
+    assert result.stats["peak_pinned_bytes"] <= 641 * MIB
+    assert result.summary["peak_allocated_bytes"] >= (148 + 640 - 16) * MIB
+
+
+@pytest.mark.parametrize("failure", ["cuMemHostRegister:1", "cuMemHostRegister:3"])
+def test_a_host_that_refuses_to_register_pins_the_slow_way(sim, failure):
+    result, _, _ = grow(sim, "graph", SIMGPU_FAIL_CALL=failure)
+    assert result.stderr.count("could not register host memory") == 1
+    assert result.stats["calls"]["cuMemHostRegister"] == int(failure[-1])
+
+
 def tables(sim, scenario, env=None):
     env = {"SIMGPU_SEED": 4, **(env or {})}
     return same_as_large_card(sim, "pinned", "tables", scenario, memory="64MiB", env=env)

@@ -259,6 +259,56 @@ void WritesDuringEarlyCopies() {
   job.Print(model);
 }
 
+// A job whose memory grows by as much again as its overflow, once it is under way.
+struct GrownJob : Job {
+  GrownJob() {
+    Pass(weights, 4096, 2);
+    for (int step = 0; step < 3; ++step) {
+      const Buffer state = State(4096);
+      for (std::size_t i = 0; i < kWeights; ++i) {
+        Multiply(state, weights[i], 4096);
+        if (i % 9 == 0) weights.push_back(Load(1).front());
+      }
+      Finish(state);
+    }
+    Measure("pinned_when_grown", HostBytes());
+  }
+
+  Weights weights = Load();
+};
+
+// A graph keeps all that it names mapped.
+void GrowthThenGraph() {
+  GrownJob job;
+  const Buffer state = job.State(4096);
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t instance = nullptr;
+  Ok(cudaStreamBeginCapture(job.stream(), cudaStreamCaptureModeGlobal));
+  for (const Buffer weight : job.weights) job.Multiply(state, weight, 1);
+  Ok(cudaStreamEndCapture(job.stream(), &graph));
+  Ok(cudaGraphInstantiate(&instance, graph, 0));
+  Ok(cudaGraphLaunch(instance, job.stream()));
+  job.Finish(state);
+  job.Print(job.weights);
+  Measure("pinned_at_end", HostBytes());
+}
+
+void GrowthThenFree() {
+  GrownJob job;
+  job.Print(job.weights);
+  for (const Buffer weight : job.weights) Ok(cudaFree(weight.data));
+  const Buffer scratch = job.State(1);
+  Await(scratch, job.stream(), [] { return HostBytes() <= kMiB; });
+  Measure("pinned_at_end", HostBytes());
+}
+
+void GrowthThenExhaustion() {
+  GrownJob job;
+  void* block = nullptr;
+  for (int i = 0; i < 64 && cudaGetLastError() == cudaSuccess; ++i) cudaMalloc(&block, 16 * kMiB);
+  job.Print(job.weights);
+}
+
 }  // namespace
 }  // namespace sample
 
@@ -273,5 +323,8 @@ int main(int argc, char** argv) {
                       {"repeated-layers", RepeatedLayers},
                       {"experts", Experts},
                       {"pipeline", Pipeline},
+                      {"growth-then-graph", GrowthThenGraph},
+                      {"growth-then-free", GrowthThenFree},
+                      {"growth-then-exhaustion", GrowthThenExhaustion},
                       {"writes-during-early-copies", WritesDuringEarlyCopies}});
 }

@@ -27,13 +27,11 @@ void PinnedEngine::UpdateLimit() {
 }
 
 // Dead segments count too, since their allocator may hand them out again without asking.
-Bytes PinnedEngine::Unpromised() const {
-  return Minus(tiers_.card.limit() + tiers_.host.held() + ledger_.left(), table_.totals().all);
-}
+Bytes PinnedEngine::Unpromised() const { return Minus(tiers_.obtainable(), table_.totals().all); }
 
 Bytes PinnedEngine::Available() const {
   const absl::MutexLock lock(&table_.mutex);
-  return Unpromised();
+  return Unpromised() + tiers_.host.registry().overhead();
 }
 
 void PinnedEngine::ExplainRefusal(Bytes request) const {
@@ -67,6 +65,10 @@ bool PinnedEngine::MakeRoom(Bytes wanted) {
 CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
   const absl::MutexLock lock(&table_.mutex);
   UpdateLimit();
+  if (const Bytes overhead = tiers_.host.registry().overhead();
+      overhead > 0 && region.size() + overhead > Unpromised()) {
+    placer_.FreeRegistered(Placer::Drain(placer_));
+  }
   if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
   const bool small = !setup_.granularity.Plans(region.size());
   if (!IsBulky(region.size(), tiers_.card.limit()))
@@ -218,7 +220,7 @@ void PinnedEngine::Sweep(bool urgent) {
 void PinnedEngine::Relax() {
   const auto at_rest = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
     return table_.totals().stranded == 0 && table_.in_flight() == 0 && tiers_.host.used() == 0 &&
-           tiers_.card.used() <= tiers_.card.limit();
+           tiers_.host.registry().overhead() == 0 && tiers_.card.used() <= tiers_.card.limit();
   };
   if (!at_rest() && (table_.totals().stranded == 0 || MayMove())) {
     const Placer::Drain drain(placer_);
@@ -237,6 +239,7 @@ void PinnedEngine::Relax() {
         if (placer_.MakeRoom(drain, segment.size(), dead, false)) placer_.BringIn(drain, segment);
       }
     });
+    if (tiers_.host.used() == 0) placer_.FreeRegistered(drain);
   }
   // Another thread may be in the middle of arranging for a plan.
   if (!at_rest() || table_.holds() > (streamer_.changing() ? 1 : 0)) {

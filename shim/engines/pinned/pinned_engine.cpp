@@ -9,7 +9,6 @@ namespace forefetch::pinned {
 PinnedEngine::PinnedEngine(const EngineSetup& setup, HostLedger& ledger, const Options& options)
     : setup_(setup),
       fixed_placement_(options.far_only),
-      ledger_(ledger),
       tiers_(setup.device, ledger) {
   const absl::MutexLock lock(&table_.mutex);
   if (options.far_only || options.no_stream) table_.ForbidStreaming();

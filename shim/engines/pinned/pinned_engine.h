@@ -89,7 +89,6 @@ class PinnedEngine final : public DeviceEngine {
 
   const EngineSetup setup_;
   const bool fixed_placement_;
-  HostLedger& ledger_;
   Tiers tiers_;
   SegmentTable table_{kPinnedTraits.costs.grace};
   TableSearch search_{setup_.device};

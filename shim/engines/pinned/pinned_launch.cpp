@@ -21,6 +21,7 @@ CUresult PinnedEngine::Acquire(const Work& work) {
     pinner_.Anticipate();
   }
   streamer_.Settle(launches_seen_);
+  placer_.FreeRetired();
   BackLive();
   table_.FenceEvictions();
   if (MayMove()) streamer_.NoteMissed(promoter_.Promote(work));

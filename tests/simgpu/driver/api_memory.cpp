@@ -5,6 +5,7 @@
 #include "tests/simgpu/driver/entry.h"
 #include "tests/simgpu/driver/managed.h"
 #include "tests/simgpu/driver/scheduler.h"
+#include "tests/simgpu/driver/settle.h"
 #include "tests/simgpu/driver/vmm.h"
 
 namespace simgpu {
@@ -156,6 +157,7 @@ CUresult MemHostRegister(void* pointer, std::size_t size, unsigned /*flags*/) {
   Region& region = AddRegion(Kind::kPinned, address, size, kHost);
   region.context = &CurrentContext();
   region.charge = std::move(charge);
+  if (!ThisThread().launches) LetOtherThreadsCatchUp();
   return CUDA_SUCCESS;
 }
 

@@ -60,6 +60,11 @@ void Expect(Word actual, Word expected, const char* what, int line) {
 #define EXPECT(actual, expected) Expect((actual), (expected), #actual, __LINE__)
 #define OK(call) Expect((call), CUDA_SUCCESS, #call, __LINE__)
 
+// A driver that shuffles its work may have finished any of it.
+std::uint64_t shuffled = 0;
+#define RUNNING(query) \
+  if (shuffled == 0) EXPECT(query, CUDA_ERROR_NOT_READY)
+
 // Each check gets a context of its own, so that a failure leaves nothing behind for the next.
 struct Fixture {
   Fixture() {
@@ -151,6 +156,29 @@ void HostBackingReplacesDeviceBacking(Fixture& f) {
   EXPECT(type, CU_MEMORYTYPE_HOST);
 }
 
+void RegisteredMemoryMovesToHostBacking(Fixture& f) {
+  alignas(4096) static std::array<Word, 512> pages{};
+  f.Add(f.plain, f.plain, 40, kSlow);
+  OK(CU(cuMemHostRegister)(pages.data(), sizeof pages, 0));
+  RUNNING(CU(cuStreamQuery)(f.stream));
+  OK(CU(cuMemcpyAsync)(reinterpret_cast<CUdeviceptr>(pages.data()), f.plain, 8, f.stream));
+  OK(CU(cuStreamSynchronize)(f.stream));
+
+  const auto host = Create(CU_MEM_LOCATION_TYPE_HOST_NUMA);
+  Map(f.range, {host, host});
+  const CUmemAccessDesc cpu{{CU_MEM_LOCATION_TYPE_HOST_NUMA, 0},
+                            CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  for (int again = 0; again < 2; ++again) OK(CU(cuMemSetAccess)(f.range, kChunk, &cpu, 1));
+  *reinterpret_cast<Word*>(f.range) = pages.front();
+  OK(CU(cuMemHostUnregister)(pages.data()));
+  f.Add(f.plain, f.range + kChunk, 2);
+  EXPECT(f.Get(f.plain), 42);
+  // The GPU keeps its access, in both directions.
+  OK(CU(cuMemcpyAsync)(f.range + 8, f.plain, 8, f.stream));
+  OK(CU(cuMemcpyAsync)(f.plain + 8, f.range + 8, 8, f.stream));
+  EXPECT(f.Get(f.plain + 8), 42);
+}
+
 void CopiesSpanMappings(Fixture& f) {
   Map(f.range, {Create(), Create()});
   OK(CU(cuMemsetD8Async)(f.range, 1, 2 * kChunk, f.stream));
@@ -166,7 +194,7 @@ void RemappingDoesNotWait(Fixture& f) {
   f.Add(f.plain, f.plain, 1, kSlow);
   OK(CU(cuMemUnmap)(f.range, kChunk));
   Map(f.range + kChunk, {handle});
-  EXPECT(CU(cuStreamQuery)(f.stream), CUDA_ERROR_NOT_READY);
+  RUNNING(CU(cuStreamQuery)(f.stream));
   EXPECT(f.Get(f.plain), 1);
 }
 
@@ -205,7 +233,7 @@ void EventsOrderStreams(Fixture& f) {
   OK(CU(cuEventQuery)(f.event));
   f.Add(f.plain, f.plain, 5, kSlow);
   OK(CU(cuEventRecord)(f.event, f.stream));
-  EXPECT(CU(cuEventQuery)(f.event), CUDA_ERROR_NOT_READY);
+  RUNNING(CU(cuEventQuery)(f.event));
   OK(CU(cuStreamWaitEvent)(f.other, f.event, 0));
   std::swap(f.stream, f.other);
   f.Add(mapped, f.plain, 1);
@@ -285,7 +313,7 @@ void ContextEventsCoverEveryStream(Fixture& f) {
   if (record == nullptr) return;  // Before CUDA 12.5.
   f.Add(f.plain, f.plain, 8, kSlow);
   OK(record(f.context, f.event));
-  EXPECT(CU(cuEventQuery)(f.event), CUDA_ERROR_NOT_READY);
+  RUNNING(CU(cuEventQuery)(f.event));
   std::swap(f.stream, f.other);
   OK(CU(cuStreamWaitEvent)(f.stream, f.event, 0));
   EXPECT(f.Get(f.plain), 8);
@@ -329,13 +357,16 @@ bool Passes(const char* name, void (*check)(Fixture&)) {
 
 int main(int argc, char** argv) {
   std::uint64_t fault = 0;
-  simgpu::ParseFlags({argv + 1, argv + argc}, {{"--fault", &fault, 0}}, "[--fault 1]");
+  simgpu::ParseFlags({argv + 1, argv + argc},
+                     {{"--fault", &fault, 0}, {"--shuffled", &shuffled, 0}},
+                     "[--fault 1] [--shuffled 1]");
   simgpu::RegisterTwin(simgpu::Describe<AddLater>("add_later"));
   if (CU(cuInit)(0) != CUDA_SUCCESS) simgpu::Fail("cuInit", "no usable device");
   int failures = 0;
 #define CHECK(name) failures += Passes(#name, name) ? 0 : 1
   CHECK(OneHandleAtTwoAddresses);
   CHECK(HostBackingReplacesDeviceBacking);
+  CHECK(RegisteredMemoryMovesToHostBacking);
   CHECK(CopiesSpanMappings);
   CHECK(RemappingDoesNotWait);
   CHECK(UnmappedRangesAreUnknown);

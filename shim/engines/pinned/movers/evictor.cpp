@@ -95,7 +95,7 @@ void Evictor::Depart(const Segment& segment) {
     return;
   }
   if (contents.copy.empty())
-    contents.copy = mapper.Take(Tier::kHost, segment.size()).value_or(Backing());
+    contents.copy = mapper.Take(Tier::kHost, segment.size(), Purpose::kCopy).value_or(Backing());
   if (contents.copy.empty()) {
     Refuse(segment, "; streaming needs host memory beyond the overflow: see --host-budget");
     return;

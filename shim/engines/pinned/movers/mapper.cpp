@@ -5,10 +5,10 @@
 
 namespace forefetch::pinned {
 
-std::optional<Backing> Mapper::Take(Tier tier, Bytes size) const {
+std::optional<Backing> Mapper::Take(Tier tier, Bytes size, Purpose purpose) const {
   table_.mutex.AssertHeld();
   while (true) {
-    auto chunks = WhileUnlocked(table_.mutex, [&] { return tiers_[tier].Take(size); });
+    auto chunks = WhileUnlocked(table_.mutex, [&] { return tiers_[tier].Take(size, purpose); });
     if (chunks || tier == Tier::kCard) return chunks;
     const Segment* spare = nullptr;
     const bool found = table_.Any([&](const Segment& segment) {
@@ -33,7 +33,15 @@ CUresult Mapper::BackAnywhere(const Claim& claim, Tier preferred) const {
   return Back(claim, preferred == Tier::kCard ? Tier::kHost : Tier::kCard);
 }
 
-CUresult Mapper::MapFar(const Claim& claim) const { return MapTo(claim, claim.contents().copy); }
+bool Mapper::MakeMappable(const Claim& claim) const {
+  table_.mutex.AssertHeld();
+  return WhileUnlocked(table_.mutex,
+                       [&] { return tiers_.host.MakeMappable(claim.contents().copy); });
+}
+
+CUresult Mapper::MapFar(const Claim& claim) const {
+  return MakeMappable(claim) ? MapTo(claim, claim.contents().copy) : CUDA_ERROR_OUT_OF_MEMORY;
+}
 
 void Mapper::UnmapFar(const Claim& claim) const {
   table_.mutex.AssertHeld();

@@ -1,4 +1,4 @@
-// The changes to a segment's backing that copy nothing, and so need no drain and no mover.
+// The changes to a segment's backing that use no link, and so need no drain and no mover.
 #pragma once
 
 #include <optional>
@@ -16,12 +16,14 @@ class Mapper {
   Mapper(SegmentTable& table, Tiers& tiers) : table_(table), tiers_(tiers) {}
 
   // Memory for a segment. Host memory comes, if need be, at the expense of resident ones' copies.
-  std::optional<Backing> Take(Tier tier, Bytes size) const;
+  std::optional<Backing> Take(Tier tier, Bytes size, Purpose purpose = Purpose::kBacking) const;
   // Gives an empty segment memory in that tier.
   CUresult Back(const Claim& claim, Tier tier) const;
   // The same, in the other tier if that one fails.
   CUresult BackAnywhere(const Claim& claim, Tier preferred) const;
-  // Maps an away segment's host copy in its place.
+  // Moves an away segment's host copy out of registered memory.
+  bool MakeMappable(const Claim& claim) const;
+  // Maps that copy in the segment's place.
   CUresult MapFar(const Claim& claim) const;
   // The reverse. On failure it stays far.
   void UnmapFar(const Claim& claim) const;

@@ -19,7 +19,7 @@ constexpr Tick kLaunchesPerPeak = 8192;
 }  // namespace
 
 void Pinner::SetGoal(Bytes beyond) {
-  const Bytes overflow = Minus(table_.totals().live, card_.limit());
+  const Bytes overflow = Minus(table_.totals().live, tiers_.card.limit());
   const auto spare = static_cast<Bytes>(kSparePerOverflow * static_cast<double>(overflow));
   const Bytes most = overflow + std::min(spare, kMostSpare);
   peaks_[0] =
@@ -28,7 +28,17 @@ void Pinner::SetGoal(Bytes beyond) {
 }
 
 bool Pinner::MayPinAhead() const {
-  return host_.WantsMore() && !table_.capturing() && (loading_ || table_.movers_idle());
+  return host_.WantsMore() && !table_.capturing() &&
+         (loading_ || MayRegister() || table_.movers_idle());
+}
+
+// Its reservations must be far from what allocations may come to need.
+bool Pinner::MayRegister() const {
+  const Bytes unpromised = Minus(tiers_.obtainable(), table_.totals().all);
+  const Bytes margin = std::min(kLargestNext, tiers_.card.limit());
+  return !loading_ && table_.streaming() && host_.registers() &&
+         std::min(unpromised, Minus(host_.obtainable(), host_.held())) >=
+             2 * (host_.registry().overhead() + margin);
 }
 
 void Pinner::Anticipate() {
@@ -47,7 +57,7 @@ void Pinner::KeepUp(Bytes grown) {
   if (!launched_ || !loading_) return;
   SetGoal(0);
   while (!refused_at_ && host_.WantsMore()) Grow(host_.Scarcest());
-  next_ = std::min({grown, kLargestNext, card_.limit() / 4});
+  next_ = std::min({grown, kLargestNext, tiers_.card.limit() / 4});
 }
 
 void Pinner::Forget(Bytes freed) {
@@ -90,9 +100,10 @@ Bytes Pinner::NextSize() {
 }
 
 void Pinner::Grow(Bytes size) {
+  const Purpose purpose = MayRegister() ? Purpose::kCopy : Purpose::kBacking;
   bool grown = false;
   try {
-    grown = WhileUnlocked(table_.mutex, [&] { return host_.Grow(size); });
+    grown = WhileUnlocked(table_.mutex, [&] { return host_.Grow(size, purpose); });
   } catch (const std::exception& error) {
     FOREFETCH_WARN_ONCE("pinning ahead failed (%s); memory is pinned as needed", error.what());
   }

@@ -8,15 +8,15 @@
 
 namespace forefetch::pinned {
 
-// Pinning is twenty times slower than copying. It holds up no launch, but it does hold up mapping,
-// and so streaming. Spare memory is therefore pinned while a model loads, and later only while the
-// movers are idle or one of them is waiting for it.
+// Pinning is slow. While a model loads, spare memory is pinned in the kind that can also be read in
+// place. That kind holds up mapping, and so streaming, so later on copies get registered memory.
+// Failing that, it pins only while the movers are idle or one of them is waiting for it.
 //
 // Every method but `Stop` needs the table's lock held.
 class Pinner {
  public:
   Pinner(CUcontext context, SegmentTable& table, Tiers& tiers)
-      : context_(context), table_(table), card_(tiers.card), host_(tiers.host) {}
+      : context_(context), table_(table), tiers_(tiers) {}
 
   // Before a launch.
   void Anticipate();
@@ -35,14 +35,15 @@ class Pinner {
   void SetGoal(Bytes beyond) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   void Grow(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool MayPinAhead() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  bool MayRegister() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool Wake();
   Bytes NextSize() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   void Run();
 
   CUcontext context_;
   SegmentTable& table_;
-  const ChunkStore& card_;
-  ChunkStore& host_;
+  Tiers& tiers_;
+  ChunkStore& host_ = tiers_.host;
 
   bool launched_ = false;  // Otherwise there may be no hooks, and nothing will stream.
   bool loading_ = true;

@@ -1,5 +1,7 @@
 #include "shim/engines/pinned/movers/placer.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "shim/cuda/unlocked.h"
 #include "shim/engines/traffic.h"
@@ -28,6 +30,33 @@ Placer::Drain::Drain(Placer& placer) : hold_(placer.table_) {
   table.ExpireLeases();
   ++ProcessCounters().drains;
   drained_ = true;
+  placer.tiers_.host.registry().FreeRetired();
+}
+
+void Placer::FreeRetired() {
+  const Registry& registry = tiers_.host.registry();
+  const Bytes worth = std::clamp(tiers_.card.limit() / 8, kGranule, MiB(128));
+  if (registry.retired() < worth + (2 * left_retired_)) return;
+  const Drain drain(*this);
+  left_retired_ = registry.retired();
+}
+
+void Placer::FreeRegistered(const Drain& drain) {
+  table_.mutex.AssertHeld();
+  if (!drain) return;
+  table_.ForEach([&](const Segment& segment) {
+    table_.mutex.AssertHeld();
+    if (segment.state == State::kMoving ||
+        std::ranges::none_of(segment.contents.copy, &Chunk::registered))
+      return;
+    if (segment.state == State::kResident) {
+      mapper_.DropSpareCopy(segment);
+    } else {
+      mapper_.MakeMappable(Claim(table_, segment));
+    }
+  });
+  tiers_.host.Trim(0);
+  tiers_.host.registry().FreeRetired();
 }
 
 bool Placer::Await(const Event& work) {

@@ -46,6 +46,11 @@ class Placer {
   // Puts segments out until `wanted` bytes of the card's store are free and it is within its limit.
   bool MakeRoom(const Drain& drain, Bytes wanted, Eligible eligible, bool prefer_large);
 
+  // Frees registered memory: the retired chunks, once they are worth a drain.
+  void FreeRetired();
+  // Or all of it, with its reservations.
+  void FreeRegistered(const Drain& drain);
+
  private:
   bool Shift(const Segment& segment, Tier to);
   // Copies to `fresh`, and maps that. On failure the contents are as they were, or lost.
@@ -59,6 +64,7 @@ class Placer {
   const Mapper mapper_;
   std::optional<Stream> stream_;
   Event overdue_;
+  Bytes left_retired_ = 0;  // By a drain that failed, and so may have taken long.
   bool neighbours_awaited_ = false;
 };
 

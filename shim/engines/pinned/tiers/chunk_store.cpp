@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "absl/cleanup/cleanup.h"
 #include "base/counters.h"
 #include "base/driver.h"
+#include "base/log.h"
 #include "shim/engines/pinned/tiers/mapping.h"
 
 namespace forefetch::pinned {
@@ -45,14 +47,27 @@ CUmemAllocationProp HostMemoryNear(CUdevice device) {
 ChunkStore::ChunkStore(CUdevice device, HostLedger* ledger)
     : device_(device),
       ledger_(ledger),
-      properties_(ledger != nullptr ? HostMemoryNear(device) : DeviceMemory(device)) {}
+      properties_(ledger != nullptr ? HostMemoryNear(device) : DeviceMemory(device)),
+      registry_(ledger, properties_.location.id) {}
 
 Bytes ChunkStore::ChunkSize(Bytes whole, Bytes rest) const {
   if (ledger_ == nullptr && whole > kSharedSizes.front()) return whole;
   return *std::ranges::find_if(kSharedSizes, [&](Bytes size) { return size <= rest; });
 }
 
-Bytes ChunkStore::AddIdle(Backing& chunks, Bytes whole, Bytes rest) {
+std::optional<Chunk> ChunkStore::PopIdle(Bytes size, Purpose purpose) {
+  const auto [first, end] = idle_.equal_range(size);
+  if (first == end) return std::nullopt;
+  const auto it = purpose == Purpose::kCopy ? first : std::prev(end);
+  if (purpose == Purpose::kBacking && it->second.registered) return std::nullopt;
+  return idle_.extract(it).mapped();
+}
+
+void ChunkStore::PushIdle(const Chunk& chunk) {
+  idle_.emplace_hint(chunk.registered ? idle_.begin() : idle_.end(), chunk.size, chunk);
+}
+
+Bytes ChunkStore::AddIdle(Backing& chunks, Bytes whole, Bytes rest, Purpose purpose) {
   const absl::MutexLock lock(&mutex_);
   if (ledger_ != nullptr && rest == whole) {
     for (Bytes left = whole; left > 0; left -= ChunkSize(whole, left))
@@ -60,9 +75,8 @@ Bytes ChunkStore::AddIdle(Backing& chunks, Bytes whole, Bytes rest) {
   }
   for (Bytes left = rest; left > 0;) {
     const Bytes size = ChunkSize(whole, left);
-    const auto it = idle_.find(size);
-    if (it != idle_.end()) {
-      chunks.push_back(idle_.extract(it).mapped());
+    if (const std::optional<Chunk> chunk = PopIdle(size, purpose)) {
+      chunks.push_back(*chunk);
       rest -= size;
       left = std::min(left, rest);
     } else if (ledger_ != nullptr) {
@@ -74,15 +88,15 @@ Bytes ChunkStore::AddIdle(Backing& chunks, Bytes whole, Bytes rest) {
   return rest;
 }
 
-std::optional<Backing> ChunkStore::Take(Bytes size) {
+std::optional<Backing> ChunkStore::Take(Bytes size, Purpose purpose) {
   if (!AddWithin(used_, size, limit_)) return std::nullopt;
   Backing chunks;
-  Bytes rest = AddIdle(chunks, size, size);
+  Bytes rest = AddIdle(chunks, size, size, purpose);
   if (rest == 0) return chunks;
   ++takers_;
   const absl::Cleanup done = [this] { --takers_; };
   const absl::MutexLock lock(&creating_);
-  while ((rest = AddIdle(chunks, size, rest)) > 0) {
+  while ((rest = AddIdle(chunks, size, rest, purpose)) > 0) {
     const Bytes next = ChunkSize(size, rest);
     // Idle host memory of another size makes way, although no limit forces it to.
     while (ledger_ != nullptr &&
@@ -105,7 +119,7 @@ std::optional<Backing> ChunkStore::Take(Bytes size) {
 std::optional<Backing> ChunkStore::TakeIdle(Bytes size) {
   if (Lacking(size) > 0 || !AddWithin(used_, size, limit_)) return std::nullopt;
   Backing chunks;
-  const Bytes rest = AddIdle(chunks, size, size);
+  const Bytes rest = AddIdle(chunks, size, size, Purpose::kCopy);
   if (rest == 0) return chunks;
   used_ -= rest;
   Give(chunks);
@@ -137,18 +151,67 @@ Bytes ChunkStore::Scarcest() const {
   return scarcest;
 }
 
-bool ChunkStore::Grow(Bytes size) {
+bool ChunkStore::Grow(Bytes size, Purpose purpose) {
   const absl::MutexLock creating(&creating_);
-  const std::optional<Chunk> chunk = Create(size);
+  std::optional<Chunk> chunk;
+  if (purpose == Purpose::kCopy && registers_) chunk = Register(size);
+  if (!chunk) chunk = Create(size);
   const absl::MutexLock lock(&mutex_);
-  if (chunk) idle_.emplace(size, *chunk);
+  if (chunk) PushIdle(*chunk);
   return chunk.has_value();
+}
+
+std::optional<Chunk> ChunkStore::Register(Bytes size) {
+  // Only the CPU can move a copy out again without waiting for anything.
+  if (!cpu_access_seen_) {
+    if (const std::optional<Chunk> probe = Make(kGranule)) {
+      cpu_access_seen_ = OpenToCpu(*probe);
+      Unmake(*probe);
+    }
+  }
+  const std::optional<Chunk> chunk = cpu_access_seen_ ? registry_.Create(size) : std::nullopt;
+  if (chunk) {
+    held_ += size;
+  } else {
+    registers_ = false;
+    FOREFETCH_WARN_ONCE("could not register host memory, so pinning more will be slower");
+  }
+  return chunk;
+}
+
+bool ChunkStore::MakeMappable(Backing& copy) {
+  for (Chunk& chunk : copy) {
+    if (!chunk.registered) continue;
+    std::optional<Chunk> twin;
+    {
+      const absl::MutexLock lock(&mutex_);
+      twin = PopIdle(chunk.size, Purpose::kBacking);
+    }
+    const bool fresh = !twin;
+    if (fresh && !(twin = Make(chunk.size))) return false;
+    const bool open = OpenToCpu(*twin);
+    if (open) {
+      std::memcpy(reinterpret_cast<void*>(twin->alias), reinterpret_cast<void*>(chunk.alias),
+                  chunk.size);
+      std::swap(chunk, *twin);
+    }
+    if (!fresh) {
+      const absl::MutexLock lock(&mutex_);
+      PushIdle(*twin);
+    } else if (open) {
+      registry_.Retire(*twin, true);
+    } else {
+      Unmake(*twin);
+    }
+    if (!open) return false;
+  }
+  return true;
 }
 
 void ChunkStore::Give(std::span<const Chunk> chunks) {
   const absl::MutexLock lock(&mutex_);
   for (const Chunk& chunk : chunks) {
-    idle_.emplace(chunk.size, chunk);
+    PushIdle(chunk);
     used_ -= chunk.size;
   }
 }
@@ -185,10 +248,13 @@ bool ChunkStore::DestroyIdle(Bytes wanted) {
     const auto larger = idle_.lower_bound(wanted);
     chunk = idle_.extract(larger != idle_.end() ? larger : std::prev(larger)).mapped();
   }
-  Unmap(chunk->alias, {&*chunk, 1});
-  Cuda().MemAddressFree(chunk->alias, chunk->size);
-  Cuda().MemRelease(chunk->handle);
-  Refund(chunk->size);
+  if (chunk->registered) {
+    held_ -= chunk->size;
+    registry_.Retire(*chunk, false);
+  } else {
+    Unmake(*chunk);
+    Refund(chunk->size);
+  }
   return true;
 }
 
@@ -219,6 +285,12 @@ std::optional<Chunk> ChunkStore::Create(Bytes size) {
     regretted_ += std::min(trimmed_, size);
     trimmed_ = Minus(trimmed_, size);
   }
+  const std::optional<Chunk> chunk = Make(size);
+  if (!chunk) Refund(size);
+  return chunk;
+}
+
+std::optional<Chunk> ChunkStore::Make(Bytes size) const {
   Chunk chunk{0, 0, size, ledger_ != nullptr};
   if (Cuda().MemCreate(&chunk.handle, size, &properties_, 0) == CUDA_SUCCESS) {
     if (Cuda().MemAddressReserve(&chunk.alias, size, 0, 0, 0) == CUDA_SUCCESS) {
@@ -227,8 +299,18 @@ std::optional<Chunk> ChunkStore::Create(Bytes size) {
     }
     Cuda().MemRelease(chunk.handle);
   }
-  Refund(size);
   return std::nullopt;
+}
+
+void ChunkStore::Unmake(const Chunk& chunk) {
+  Unmap(chunk.alias, {&chunk, 1});
+  Cuda().MemAddressFree(chunk.alias, chunk.size);
+  Cuda().MemRelease(chunk.handle);
+}
+
+bool ChunkStore::OpenToCpu(const Chunk& chunk) const {
+  const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return Cuda().MemSetAccess(chunk.alias, chunk.size, &access, 1) == CUDA_SUCCESS;
 }
 
 }  // namespace forefetch::pinned

@@ -10,19 +10,12 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "shim/engines/budget.h"
+#include "shim/engines/pinned/tiers/registry.h"
 
 namespace forefetch::pinned {
 
-inline constexpr Bytes kGranule = MiB(2);
-
-struct Chunk {
-  CUmemGenericAllocationHandle handle;
-  CUdeviceptr alias;  // Always mapped, and known only to the engine, which copies through it.
-  Bytes size;
-  bool on_host;
-};
-using Backing = std::vector<Chunk>;
+// Memory is wanted either to back a segment, or to hold its copy.
+enum class Purpose : bool { kBacking, kCopy };
 
 CUmemAllocationProp DeviceMemory(CUdevice device);
 // Pinned memory on the NUMA node nearest the device.
@@ -38,10 +31,12 @@ class ChunkStore {
   ~ChunkStore() { Trim(0); }
 
   // Nothing if the limit, the ledger or the driver refuses.
-  std::optional<Backing> Take(Bytes size) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
-  // The same, if no chunk has to be made for it.
+  std::optional<Backing> Take(Bytes size, Purpose purpose) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  // For a copy, if no chunk has to be made for it.
   std::optional<Backing> TakeIdle(Bytes size) ABSL_LOCKS_EXCLUDED(mutex_);
   void Give(std::span<const Chunk> chunks) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Moves a copy's bytes out of its registered chunks. On failure it is still a whole copy.
+  bool MakeMappable(Backing& copy) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
   // Returns idle chunks to the driver until no more than `keep` bytes are idle or over the limit.
   void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(mutex_);
   // The same, but it keeps about as much as the program has been seen to ask for again.
@@ -57,8 +52,13 @@ class ChunkStore {
   Bytes Lacking(Bytes size) const ABSL_LOCKS_EXCLUDED(mutex_);
   // The size of which the least is idle, for how often it is asked for.
   Bytes Scarcest() const ABSL_LOCKS_EXCLUDED(mutex_);
-  // Adds an idle chunk.
-  bool Grow(Bytes size) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  // Adds an idle chunk. One for a copy is registered, unless that has failed before.
+  bool Grow(Bytes size, Purpose purpose) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  bool registers() const { return registers_; }
+  Registry& registry() { return registry_; }
+  const Registry& registry() const { return registry_; }
+  // What it holds or could get.
+  Bytes obtainable() const { return held_ + ledger_->left(); }
 
   void set_limit(Bytes limit) { limit_ = limit; }
   Bytes limit() const { return limit_; }
@@ -70,16 +70,26 @@ class ChunkStore {
   // The size of the next chunk to make, for a segment of `whole` bytes that still lacks `rest`.
   Bytes ChunkSize(Bytes whole, Bytes rest) const;
   // Adds the idle chunks that suit such a segment, and returns what it lacks then.
-  Bytes AddIdle(Backing& chunks, Bytes whole, Bytes rest) ABSL_LOCKS_EXCLUDED(mutex_);
+  Bytes AddIdle(Backing& chunks, Bytes whole, Bytes rest, Purpose purpose)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  std::optional<Chunk> PopIdle(Bytes size, Purpose purpose) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PushIdle(const Chunk& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Destroys an idle chunk, of about `wanted` bytes if there is one.
   bool DestroyIdle(Bytes wanted) ABSL_LOCKS_EXCLUDED(mutex_);
   bool Charge(Bytes size);
   void Refund(Bytes size);
   std::optional<Chunk> Create(Bytes size);
+  std::optional<Chunk> Register(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(creating_);
+  // These three only call the driver.
+  std::optional<Chunk> Make(Bytes size) const;
+  static void Unmake(const Chunk& chunk);
+  bool OpenToCpu(const Chunk& chunk) const;
 
   const CUdevice device_;
   HostLedger* const ledger_;
   const CUmemAllocationProp properties_;
+  Registry registry_;
+  std::atomic<bool> registers_ = true;
   std::atomic<Bytes> limit_ = std::numeric_limits<Bytes>::max();
   std::atomic<Bytes> used_ = 0;
   std::atomic<Bytes> held_ = 0;
@@ -88,10 +98,11 @@ class ChunkStore {
   std::atomic<int> takers_ = 0;
 
   absl::Mutex creating_ ABSL_ACQUIRED_BEFORE(mutex_);  // More threads pin no faster.
+  bool cpu_access_seen_ ABSL_GUARDED_BY(creating_) = false;
   mutable absl::Mutex mutex_;
   std::map<Bytes, std::uint64_t> asked_ ABSL_GUARDED_BY(mutex_);  // Host chunks, by size.
-  std::multimap<Bytes, Chunk> idle_ ABSL_GUARDED_BY(mutex_);
-  Bytes trimmed_ ABSL_GUARDED_BY(mutex_) = 0;  // And not yet created again.
+  std::multimap<Bytes, Chunk> idle_ ABSL_GUARDED_BY(mutex_);      // The registered ones first.
+  Bytes trimmed_ ABSL_GUARDED_BY(mutex_) = 0;                     // And not yet created again.
   Bytes regretted_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

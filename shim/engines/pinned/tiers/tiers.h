@@ -22,6 +22,8 @@ class Tiers {
   ChunkStore host;
 
   ChunkStore& operator[](Tier tier) { return tier == Tier::kCard ? card : host; }
+  // All that segments could have, in both.
+  Bytes obtainable() const { return card.limit() + host.obtainable(); }
   // Leaves `chunks` empty.
   void Give(Backing& chunks);
 

@@ -1,0 +1,45 @@
+// Host memory that is quick to pin: pages of our own, registered with the driver.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "absl/synchronization/mutex.h"
+#include "shim/engines/budget.h"
+#include "shim/engines/pinned/tiers/chunk.h"
+
+namespace forefetch::pinned {
+
+// The driver clears new host memory on one core, under the lock that mapping needs. These pages are
+// cleared on several cores before it hears of them.
+//
+// They cannot be mapped at a segment's address, so each chunk also reserves the budget for one that
+// can. Unregistering waits for the GPU, so a chunk is first retired, and freed during a drain.
+//
+// Thread-safe.
+class Registry {
+ public:
+  Registry(HostLedger* ledger, int numa_node) : ledger_(ledger), numa_node_(numa_node) {}
+  Registry(const Registry&) = delete;
+  Registry& operator=(const Registry&) = delete;
+  ~Registry() { FreeRetired(); }
+
+  std::optional<Chunk> Create(Bytes size);
+  // If `replaced`, its reservation pays for the chunk that has taken its place.
+  void Retire(const Chunk& chunk, bool replaced) ABSL_LOCKS_EXCLUDED(mutex_);
+  void FreeRetired() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  Bytes retired() const { return retired_bytes_; }
+  // The budget that is taken beyond the chunks that can be used.
+  Bytes overhead() const { return live_ + retired_bytes_; }
+
+ private:
+  HostLedger* const ledger_;
+  const int numa_node_;
+  std::atomic<Bytes> live_ = 0;
+  std::atomic<Bytes> retired_bytes_ = 0;
+  absl::Mutex mutex_;
+  Backing retired_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace forefetch::pinned
