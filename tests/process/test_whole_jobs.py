@@ -2,7 +2,7 @@
 
 import pytest
 from measures import CAN_DISCARD, measures
-from scenarios import MIB, same_as_large_card
+from scenarios import MIB, same_as_large_card, squeezed
 
 # The model of tests/programs/jobs.cpp has 54 weights of 4 MiB, and the card has 148 MiB for them.
 CARD = "160MiB"
@@ -121,6 +121,20 @@ def test_a_host_that_refuses_to_register_pins_the_slow_way(sim, failure):
     result, _, _ = grow(sim, "graph", SIMGPU_FAIL_CALL=failure)
     assert result.stderr.count("could not register host memory") == 1
     assert result.stats["calls"]["cuMemHostRegister"] == int(failure[-1])
+
+
+def test_a_copy_that_cannot_leave_registered_memory_is_an_error_and_no_wrong_result(sim):
+    command = ("jobs", "growth-then-graph")
+    healthy = squeezed(sim, "pinned", *command, memory=CARD, env={"SIMGPU_SITES": 1})
+    relaying = ("cuMemcpyAsync@", "cuStreamSynchronize@")
+    sites = [site for site in healthy.stats["sites"] if site.startswith(relaying)]
+    errors = 0
+    for site in sites:
+        env = {"SIMGPU_FAIL_CALL": f"{site}:1"}
+        result = squeezed(sim, "pinned", *command, memory=CARD, env=env, check=False)
+        errors += result.returncode != 0
+        assert result.stdout == healthy.stdout or "CUDA error" in result.stderr, site
+    assert 0 < errors < len(sites)
 
 
 def tables(sim, scenario, env=None):

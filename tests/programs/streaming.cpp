@@ -72,8 +72,10 @@ void PointersFollowedLate() {
   const auto entry = [&](std::size_t i) { return table.Part(2 * i, 2); };
   for (std::size_t i = 0; i < model.layers.size(); ++i) Store(entry(i), model.layers[i]);
   model.Run(12);
-  for (std::size_t i = 0; i < model.layers.size(); ++i) Follow(model.sum, entry(i));
-  if (cudaDeviceSynchronize() == cudaErrorIllegalAddress) _exit(9);
+  for (std::size_t i = 0; i < model.layers.size(); ++i) {
+    Follow(model.sum, entry(i));
+    if (cudaDeviceSynchronize() == cudaErrorIllegalAddress) _exit(9);
+  }
   model.PrintEveryByte();
 }
 

@@ -9,7 +9,7 @@
 namespace forefetch::pinned {
 namespace {
 
-constexpr Bytes kOwnBytes = MiB(4);  // The checksum kernel's module and sums.
+constexpr Bytes kOwnBytes = MiB(4);  // The checksum kernel's module and sums, and the relay.
 constexpr Bytes kPlainAlignment = 512;
 constexpr Bytes kMostReserved = MiB(256);
 
@@ -250,7 +250,7 @@ void PinnedEngine::Relax() {
   placer_.NoteUnexaminedLaunches();
   pressure_.Lower();
   pinner_.Forget(tiers_.host.held() + tiers_.host.goal());
-  pinner_.set_loading(true);
+  pinner_.ExpectModel();
   search_.ForgetTensors();
   const Unlocked unlocked(table_.mutex);
   tiers_.card.ForgetDemand();

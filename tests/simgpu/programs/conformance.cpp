@@ -156,27 +156,15 @@ void HostBackingReplacesDeviceBacking(Fixture& f) {
   EXPECT(type, CU_MEMORYTYPE_HOST);
 }
 
-void RegisteredMemoryMovesToHostBacking(Fixture& f) {
+void RegisteringDoesNotWait(Fixture& f) {
   alignas(4096) static std::array<Word, 512> pages{};
-  f.Add(f.plain, f.plain, 40, kSlow);
+  f.Add(f.plain, f.plain, 42, kSlow);
   OK(CU(cuMemHostRegister)(pages.data(), sizeof pages, 0));
   RUNNING(CU(cuStreamQuery)(f.stream));
   OK(CU(cuMemcpyAsync)(reinterpret_cast<CUdeviceptr>(pages.data()), f.plain, 8, f.stream));
   OK(CU(cuStreamSynchronize)(f.stream));
-
-  const auto host = Create(CU_MEM_LOCATION_TYPE_HOST_NUMA);
-  Map(f.range, {host, host});
-  const CUmemAccessDesc cpu{{CU_MEM_LOCATION_TYPE_HOST_NUMA, 0},
-                            CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  for (int again = 0; again < 2; ++again) OK(CU(cuMemSetAccess)(f.range, kChunk, &cpu, 1));
-  *reinterpret_cast<Word*>(f.range) = pages.front();
   OK(CU(cuMemHostUnregister)(pages.data()));
-  f.Add(f.plain, f.range + kChunk, 2);
-  EXPECT(f.Get(f.plain), 42);
-  // The GPU keeps its access, in both directions.
-  OK(CU(cuMemcpyAsync)(f.range + 8, f.plain, 8, f.stream));
-  OK(CU(cuMemcpyAsync)(f.plain + 8, f.range + 8, 8, f.stream));
-  EXPECT(f.Get(f.plain + 8), 42);
+  EXPECT(pages.front(), 42);
 }
 
 void CopiesSpanMappings(Fixture& f) {
@@ -366,7 +354,7 @@ int main(int argc, char** argv) {
 #define CHECK(name) failures += Passes(#name, name) ? 0 : 1
   CHECK(OneHandleAtTwoAddresses);
   CHECK(HostBackingReplacesDeviceBacking);
-  CHECK(RegisteredMemoryMovesToHostBacking);
+  CHECK(RegisteringDoesNotWait);
   CHECK(CopiesSpanMappings);
   CHECK(RemappingDoesNotWait);
   CHECK(UnmappedRangesAreUnknown);

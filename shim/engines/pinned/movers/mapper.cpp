@@ -33,14 +33,27 @@ CUresult Mapper::BackAnywhere(const Claim& claim, Tier preferred) const {
   return Back(claim, preferred == Tier::kCard ? Tier::kHost : Tier::kCard);
 }
 
-bool Mapper::MakeMappable(const Claim& claim) const {
+CUresult Mapper::MakeMappable(const Claim& claim) const {
   table_.mutex.AssertHeld();
-  return WhileUnlocked(table_.mutex,
-                       [&] { return tiers_.host.MakeMappable(claim.contents().copy); });
+  Backing& copy = claim.contents().copy;
+  Bytes relayed = 0;
+  for (const Chunk& chunk : copy) relayed += chunk.registered ? chunk.size : 0;
+  if (relayed == 0) return CUDA_SUCCESS;
+  const std::uint64_t began_ns = tracer::Now();
+  const CUresult result =
+      WhileUnlocked(table_.mutex, [&] { return tiers_.host.MakeMappable(copy); });
+  if (result != CUDA_SUCCESS) return result;
+  const tracer::Place place = claim.segment().place;
+  for (const auto direction : {tracer::Direction::kToGpu, tracer::Direction::kToHost}) {
+    ReportMove({began_ns, 0, tiers_.device(), place.allocation, place.offset, relayed, direction,
+                tracer::MoveCause::kPlacement});
+  }
+  return CUDA_SUCCESS;
 }
 
 CUresult Mapper::MapFar(const Claim& claim) const {
-  return MakeMappable(claim) ? MapTo(claim, claim.contents().copy) : CUDA_ERROR_OUT_OF_MEMORY;
+  const CUresult result = MakeMappable(claim);
+  return result == CUDA_SUCCESS ? MapTo(claim, claim.contents().copy) : result;
 }
 
 void Mapper::UnmapFar(const Claim& claim) const {

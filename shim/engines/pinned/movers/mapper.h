@@ -1,4 +1,4 @@
-// The changes to a segment's backing that use no link, and so need no drain and no mover.
+// The changes to a segment's backing that need no drain and no mover.
 #pragma once
 
 #include <optional>
@@ -22,7 +22,7 @@ class Mapper {
   // The same, in the other tier if that one fails.
   CUresult BackAnywhere(const Claim& claim, Tier preferred) const;
   // Moves an away segment's host copy out of registered memory.
-  bool MakeMappable(const Claim& claim) const;
+  CUresult MakeMappable(const Claim& claim) const;
   // Maps that copy in the segment's place.
   CUresult MapFar(const Claim& claim) const;
   // The reverse. On failure it stays far.

@@ -27,16 +27,17 @@ void Pinner::SetGoal(Bytes beyond) {
   host_.set_goal(std::max(peaks_[0], peaks_[1]) + (loading_ && overflow > 0 ? beyond : 0));
 }
 
-bool Pinner::MayPinAhead() const {
-  return host_.WantsMore() && !table_.capturing() &&
-         (loading_ || MayRegister() || table_.movers_idle());
+Bytes Pinner::SizeAhead() const {
+  const bool wanted = host_.WantsMore() && !table_.capturing() &&
+                      (loading_ || MayRegister() || table_.movers_idle());
+  return wanted ? host_.SizeAhead(NextPurpose()) : 0;
 }
 
 // Its reservations must be far from what allocations may come to need.
 bool Pinner::MayRegister() const {
   const Bytes unpromised = Minus(tiers_.obtainable(), table_.totals().all);
   const Bytes margin = std::min(kLargestNext, tiers_.card.limit());
-  return !loading_ && table_.streaming() && host_.registers() &&
+  return under_way_ && table_.streaming() && host_.registers() &&
          std::min(unpromised, Minus(host_.obtainable(), host_.held())) >=
              2 * (host_.registry().overhead() + margin);
 }
@@ -49,14 +50,14 @@ void Pinner::Anticipate() {
     peak_since_ = table_.now();
   }
   SetGoal(next_);
-  if (MayPinAhead()) Wake();
+  if (SizeAhead() > 0) Wake();
 }
 
 void Pinner::KeepUp(Bytes grown) {
   table_.mutex.AssertHeld();
   if (!launched_ || !loading_) return;
   SetGoal(0);
-  while (!refused_at_ && host_.WantsMore()) Grow(host_.Scarcest());
+  for (Bytes size = 0; !refused_at_ && (size = SizeAhead()) > 0;) Grow(size);
   next_ = std::min({grown, kLargestNext, tiers_.card.limit() / 4});
 }
 
@@ -96,11 +97,11 @@ Bytes Pinner::NextSize() {
   if (refused_at_) return 0;
   if (const Bytes lacking = host_.Lacking(awaited_); lacking > 0) return lacking;
   if (std::exchange(awaited_, 0) > 0) table_.requested.SignalAll();
-  return MayPinAhead() ? host_.Scarcest() : 0;
+  return SizeAhead();
 }
 
 void Pinner::Grow(Bytes size) {
-  const Purpose purpose = MayRegister() ? Purpose::kCopy : Purpose::kBacking;
+  const Purpose purpose = NextPurpose();
   bool grown = false;
   try {
     grown = WhileUnlocked(table_.mutex, [&] { return host_.Grow(size, purpose); });

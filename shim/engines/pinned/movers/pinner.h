@@ -8,9 +8,9 @@
 
 namespace forefetch::pinned {
 
-// Pinning is slow. While a model loads, spare memory is pinned in the kind that can also be read in
-// place. That kind holds up mapping, and so streaming, so later on copies get registered memory.
-// Failing that, it pins only while the movers are idle or one of them is waiting for it.
+// Pinning is slow. While a job first loads, spare memory is pinned in the kind that can also be
+// read in place. That kind holds up mapping, and so streaming, so later on copies get registered
+// memory. Failing that, it pins only while the movers are idle or one of them is waiting for it.
 //
 // Every method but `Stop` needs the table's lock held.
 class Pinner {
@@ -20,7 +20,15 @@ class Pinner {
 
   // Before a launch.
   void Anticipate();
-  void set_loading(bool loading) { loading_ = loading; }
+  void set_loading(bool loading) {
+    loading_ = loading;
+    under_way_ |= !loading;
+  }
+  // Everything fits again, so the next overflow is a new job's.
+  void ExpectModel() {
+    loading_ = true;
+    under_way_ = false;
+  }
   // After live memory has grown by `grown` bytes. While a model loads, this pins the spare memory
   // on the caller's thread, and has as much again pinned in the background. May let go of the lock.
   void KeepUp(Bytes grown);
@@ -34,8 +42,12 @@ class Pinner {
  private:
   void SetGoal(Bytes beyond) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   void Grow(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
-  bool MayPinAhead() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  // 0 if nothing is to be pinned ahead just now.
+  Bytes SizeAhead() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool MayRegister() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  Purpose NextPurpose() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
+    return MayRegister() ? Purpose::kCopy : Purpose::kBacking;
+  }
   bool Wake();
   Bytes NextSize() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   void Run();
@@ -47,6 +59,7 @@ class Pinner {
 
   bool launched_ = false;  // Otherwise there may be no hooks, and nothing will stream.
   bool loading_ = true;
+  bool under_way_ = false;        // The first load has ended.
   std::array<Bytes, 2> peaks_{};  // Of what is wanted, in the latest two stretches of launches.
   Tick peak_since_ = 0;
   Bytes next_ = 0;

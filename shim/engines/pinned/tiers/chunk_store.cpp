@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "absl/cleanup/cleanup.h"
 #include "base/counters.h"
@@ -133,13 +132,20 @@ bool ChunkStore::WantsMore() const {
 
 Bytes ChunkStore::Lacking(Bytes size) const {
   const absl::MutexLock lock(&mutex_);
-  for (const Bytes shared : kSharedSizes)
+  Bytes largest_short = 0;
+  for (const Bytes shared : kSharedSizes) {
     size -= std::min<Bytes>(size / shared, idle_.count(shared)) * shared;
-  return size > 0 ? ChunkSize(size, size) : 0;
+    if (size >= shared) largest_short = std::max(largest_short, shared);
+  }
+  return size > 0 ? largest_short : 0;
 }
 
-Bytes ChunkStore::Scarcest() const {
+Bytes ChunkStore::SizeAhead(Purpose purpose) const {
   const absl::MutexLock lock(&mutex_);
+  if (purpose == Purpose::kCopy && !asked_.empty()) {
+    const Bytes largest = asked_.rbegin()->first;
+    return held_ + largest <= goal_ ? largest : 0;
+  }
   Bytes scarcest = kGranule;
   double least = std::numeric_limits<double>::infinity();
   for (const auto& [size, asked] : asked_) {
@@ -162,14 +168,7 @@ bool ChunkStore::Grow(Bytes size, Purpose purpose) {
 }
 
 std::optional<Chunk> ChunkStore::Register(Bytes size) {
-  // Only the CPU can move a copy out again without waiting for anything.
-  if (!cpu_access_seen_) {
-    if (const std::optional<Chunk> probe = Make(kGranule)) {
-      cpu_access_seen_ = OpenToCpu(*probe);
-      Unmake(*probe);
-    }
-  }
-  const std::optional<Chunk> chunk = cpu_access_seen_ ? registry_.Create(size) : std::nullopt;
+  const std::optional<Chunk> chunk = registry_.Create(size);
   if (chunk) {
     held_ += size;
   } else {
@@ -179,7 +178,7 @@ std::optional<Chunk> ChunkStore::Register(Bytes size) {
   return chunk;
 }
 
-bool ChunkStore::MakeMappable(Backing& copy) {
+CUresult ChunkStore::MakeMappable(Backing& copy) {
   for (Chunk& chunk : copy) {
     if (!chunk.registered) continue;
     std::optional<Chunk> twin;
@@ -188,24 +187,21 @@ bool ChunkStore::MakeMappable(Backing& copy) {
       twin = PopIdle(chunk.size, Purpose::kBacking);
     }
     const bool fresh = !twin;
-    if (fresh && !(twin = Make(chunk.size))) return false;
-    const bool open = OpenToCpu(*twin);
-    if (open) {
-      std::memcpy(reinterpret_cast<void*>(twin->alias), reinterpret_cast<void*>(chunk.alias),
-                  chunk.size);
-      std::swap(chunk, *twin);
-    }
+    if (fresh) twin = Make(chunk.size);
+    if (!twin) return CUDA_ERROR_OUT_OF_MEMORY;
+    const CUresult result = registry_.CopyOut(*twin, chunk);
+    if (result == CUDA_SUCCESS) std::swap(chunk, *twin);
     if (!fresh) {
       const absl::MutexLock lock(&mutex_);
       PushIdle(*twin);
-    } else if (open) {
+    } else if (result == CUDA_SUCCESS) {
       registry_.Retire(*twin, true);
     } else {
       Unmake(*twin);
     }
-    if (!open) return false;
+    if (result != CUDA_SUCCESS) return result;
   }
-  return true;
+  return CUDA_SUCCESS;
 }
 
 void ChunkStore::Give(std::span<const Chunk> chunks) {
@@ -306,11 +302,6 @@ void ChunkStore::Unmake(const Chunk& chunk) {
   Unmap(chunk.alias, {&chunk, 1});
   Cuda().MemAddressFree(chunk.alias, chunk.size);
   Cuda().MemRelease(chunk.handle);
-}
-
-bool ChunkStore::OpenToCpu(const Chunk& chunk) const {
-  const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  return Cuda().MemSetAccess(chunk.alias, chunk.size, &access, 1) == CUDA_SUCCESS;
 }
 
 }  // namespace forefetch::pinned

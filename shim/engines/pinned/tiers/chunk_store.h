@@ -36,7 +36,7 @@ class ChunkStore {
   std::optional<Backing> TakeIdle(Bytes size) ABSL_LOCKS_EXCLUDED(mutex_);
   void Give(std::span<const Chunk> chunks) ABSL_LOCKS_EXCLUDED(mutex_);
   // Moves a copy's bytes out of its registered chunks. On failure it is still a whole copy.
-  bool MakeMappable(Backing& copy) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  CUresult MakeMappable(Backing& copy) ABSL_LOCKS_EXCLUDED(mutex_);
   // Returns idle chunks to the driver until no more than `keep` bytes are idle or over the limit.
   void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(mutex_);
   // The same, but it keeps about as much as the program has been seen to ask for again.
@@ -50,8 +50,9 @@ class ChunkStore {
   bool WantsMore() const;
   // The size of a chunk that `TakeIdle(size)` lacks, or 0.
   Bytes Lacking(Bytes size) const ABSL_LOCKS_EXCLUDED(mutex_);
-  // The size of which the least is idle, for how often it is asked for.
-  Bytes Scarcest() const ABSL_LOCKS_EXCLUDED(mutex_);
+  // The size to pin ahead: that of which the least is idle, for how often it is asked for. Large
+  // chunks register fastest, so for copies it is the largest in use, or 0 if that exceeds the goal.
+  Bytes SizeAhead(Purpose purpose) const ABSL_LOCKS_EXCLUDED(mutex_);
   // Adds an idle chunk. One for a copy is registered, unless that has failed before.
   bool Grow(Bytes size, Purpose purpose) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
   bool registers() const { return registers_; }
@@ -79,11 +80,10 @@ class ChunkStore {
   bool Charge(Bytes size);
   void Refund(Bytes size);
   std::optional<Chunk> Create(Bytes size);
-  std::optional<Chunk> Register(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(creating_);
-  // These three only call the driver.
+  std::optional<Chunk> Register(Bytes size);
+  // These two only call the driver.
   std::optional<Chunk> Make(Bytes size) const;
   static void Unmake(const Chunk& chunk);
-  bool OpenToCpu(const Chunk& chunk) const;
 
   const CUdevice device_;
   HostLedger* const ledger_;
@@ -98,7 +98,6 @@ class ChunkStore {
   std::atomic<int> takers_ = 0;
 
   absl::Mutex creating_ ABSL_ACQUIRED_BEFORE(mutex_);  // More threads pin no faster.
-  bool cpu_access_seen_ ABSL_GUARDED_BY(creating_) = false;
   mutable absl::Mutex mutex_;
   std::map<Bytes, std::uint64_t> asked_ ABSL_GUARDED_BY(mutex_);  // Host chunks, by size.
   std::multimap<Bytes, Chunk> idle_ ABSL_GUARDED_BY(mutex_);      // The registered ones first.

@@ -12,11 +12,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/driver.h"
 #include "base/thread.h"
-#include "shim/cuda/cuda_handles.h"
 
 namespace forefetch::pinned {
 namespace {
 
+constexpr Bytes kRelayBytes = MiB(1);
 constexpr Bytes kSmallPage = KiB(4);
 constexpr std::size_t kMostHelpers = 3;
 constexpr Bytes kBytesPerThread = MiB(8);
@@ -61,8 +61,39 @@ void Populate(volatile char* pages, Bytes size) {
 
 }  // namespace
 
+Registry::~Registry() {
+  FreeRetired();
+  if (relay_ != 0) Cuda().MemFree(relay_);
+}
+
+bool Registry::PrepareRelay() {
+  const absl::MutexLock lock(&relaying_);
+  if (!stream_) stream_.emplace(Stream::Priority::kHighest);
+  if (CUdeviceptr relay = 0;
+      *stream_ && relay_ == 0 && Cuda().MemAlloc(&relay, kRelayBytes) == CUDA_SUCCESS)
+    relay_ = relay;
+  return relay_ != 0;
+}
+
+CUresult Registry::CopyOut(const Chunk& to, const Chunk& from) {
+  const absl::MutexLock lock(&relaying_);
+  if (!stream_) return CUDA_ERROR_NOT_INITIALIZED;
+  const RelaxedCapture relaxed;
+  CUstream stream = stream_->get();
+  CUresult result = CUDA_SUCCESS;
+  for (Bytes at = 0; at < from.size && result == CUDA_SUCCESS; at += kRelayBytes) {
+    result = Cuda().MemcpyAsync(relay_, from.alias + at, kRelayBytes, stream);
+    if (result == CUDA_SUCCESS)
+      result = Cuda().MemcpyAsync(to.alias + at, relay_, kRelayBytes, stream);
+  }
+  CUresult ended = Cuda().StreamSynchronize(stream);
+  // Neither chunk may change hands before the copies have ended.
+  if (ended != CUDA_SUCCESS) ended = Cuda().StreamSynchronize(stream);
+  return result != CUDA_SUCCESS ? result : ended;
+}
+
 std::optional<Chunk> Registry::Create(Bytes size) {
-  if (!ledger_->Reserve(2 * size)) return std::nullopt;
+  if (!PrepareRelay() || !ledger_->Reserve(2 * size)) return std::nullopt;
   char* pages = MapPages(size, numa_node_);
   absl::Cleanup undo = [&] {
     if (pages != nullptr) munmap(pages, size);
