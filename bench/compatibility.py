@@ -34,6 +34,13 @@ _FEATURES = {
 }
 
 
+def _streams(finding: dict[str, Any]) -> bool:
+    """Whether it fetched ahead, and moved at least half of its overflow in an average step."""
+    overflow = finding["footprint"] - finding["gpu_budget"]
+    moved = finding["summary"]["bytes_to_gpu"] / len(finding["steps_ms"])
+    return bool(finding["summary"]["prefetches"] > 0 and moved >= overflow / 2)
+
+
 def _program_row(finding: dict[str, Any], link_rate: float) -> list[str]:
     resident_ms = statistics.median(steady(finding["resident_steps_ms"]))
     step_ms = statistics.median(steady(finding["steps_ms"]))
@@ -41,7 +48,7 @@ def _program_row(finding: dict[str, Any], link_rate: float) -> list[str]:
     return [
         finding["program"],
         "identical" if finding["identical"] else "**not identical**",
-        "streams" if finding["streams"] else "placed",
+        "streams" if _streams(finding) else "placed",
         f"{resident_ms:.1f}",
         f"{step_ms:.1f}",
         f"{step_ms / max(resident_ms, link_ms):.1f}",

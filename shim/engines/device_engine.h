@@ -116,6 +116,9 @@ class DeviceEngine {
   virtual Bytes Available() const = 0;
   // Frees device memory for a call that ran out of it. False if there is none to give.
   virtual bool GiveUpRoom(Bytes bytes) = 0;
+  // Gives back, for good, the host budget that it has taken only for speed. It may wait for the
+  // GPU. False if there is none.
+  virtual bool GiveUpReserves() { return false; }
   // Device memory that the program took (positive) or returned without going through `Allocate`.
   virtual void CountForeign(std::int64_t bytes) = 0;
 

@@ -1,7 +1,12 @@
 // Calls that keep an address where its later uses cannot be seen.
 #include "shim/runtime/escapes.h"
 
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
@@ -55,7 +60,8 @@ CUresult Hold(const Holder& holder, CUstream stream, DriverCall call,
 }
 
 // Keeps what the words of host memory point to, from `first` on, for as long as its region lasts.
-CUresult EscapeWords(Process& process, Range host, Bytes first, CUstream stream) {
+// Sets `found` if there is any.
+CUresult EscapeWords(Process& process, Range host, Bytes first, CUstream stream, bool& found) {
   const auto* bytes = reinterpret_cast<const char*>(host.address);
   Bytes end = host.size <= kAlwaysSearched ? host.size : kSearchedBeginning;
   Range kept;
@@ -67,6 +73,7 @@ CUresult EscapeWords(Process& process, Range host, Bytes first, CUstream stream)
     scanner.AddRange({word, 0});
     for (const Mention& mention : scanner.mentions()) {
       end = host.size;
+      found = true;
       kept = mention.extent;
       Lease lease;
       const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream));
@@ -82,16 +89,31 @@ CUresult EscapeWords(Process& process, Range host, Bytes first, CUstream stream)
 CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream) {
   if (transfer.source.size < sizeof(CUdeviceptr) || !IsReadableHostMemory(process, transfer))
     return CUDA_SUCCESS;
+  bool found = false;
   // Words are aligned where they land.
   return EscapeWords(process, transfer.source, -transfer.destination.address % sizeof(CUdeviceptr),
-                     stream);
+                     stream, found);
 }
 
 CUresult EscapeHostTable(Process& process, CUdeviceptr address, CUstream stream) {
   CUresult result = CUDA_SUCCESS;
   process.host_buffers().Read(address, [&](Range buffer) {
     if (buffer.size > kAlwaysSearched) buffer = {address, buffer.end() - address};
-    result = EscapeWords(process, buffer, -buffer.address % sizeof(CUdeviceptr), stream);
+    const CUdeviceptr start = RoundUp(buffer.address, sizeof(CUdeviceptr));
+    const Bytes size = Minus(buffer.end(), start);
+    // The word may be stale, and registered memory may have been unmapped or be a device's.
+    std::vector<char> copy;
+    bool found = size <= kAlwaysSearched;
+    for (Bytes at = 0; at < size && result == CUDA_SUCCESS && (at == 0 || found);
+         at += copy.size()) {
+      copy.resize(std::min(size - at, found ? kAlwaysSearched : kSearchedBeginning));
+      const iovec to{copy.data(), copy.size()};
+      const iovec from{reinterpret_cast<void*>(start + at), copy.size()};
+      const ssize_t read = process_vm_readv(getpid(), &to, 1, &from, 1, 0);
+      if (read <= 0) return;
+      const Range words{reinterpret_cast<CUdeviceptr>(copy.data()), static_cast<Bytes>(read)};
+      result = EscapeWords(process, words, 0, stream, found);
+    }
   });
   return result;
 }

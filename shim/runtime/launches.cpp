@@ -110,6 +110,8 @@ CUresult BeginCapture(CUstream stream, DriverCall call) noexcept {
   if (process == nullptr) return call();
   return Guarded([&] {
     const auto on_change = [&](bool any) { process->SetCapturing(any); };
+    // A capture may allocate, and allows no wait for the GPU.
+    process->GiveUpReserves();
     process->captures().Add(stream, on_change);
     const CUresult result = ThroughGate(call);
     if (result != CUDA_SUCCESS) process->captures().Remove(stream, on_change);

@@ -213,6 +213,15 @@ std::shared_ptr<Device> Process::FindCurrentDevice() const {
   return FindDevice(context);
 }
 
+bool Process::GiveUpReserves() const {
+  bool any = false;
+  for (const auto& device : Devices()) {
+    const ScopedContext current(device->setup().context);
+    any |= device->engine().GiveUpReserves();
+  }
+  return any;
+}
+
 std::shared_ptr<Device> Process::CurrentDevice() {
   CUcontext context = nullptr;
   if (engine_ == EngineKind::kNone || Cuda().CtxGetCurrent(&context) != CUDA_SUCCESS ||

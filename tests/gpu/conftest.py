@@ -142,11 +142,9 @@ class Gpu:
         identical = result.output["results"] == resident["results"]
         assert result.summaries, "forefetch redirected nothing"
         first = result.summaries[0]
-        streams = first["replay"] and first["prefetches"] > 0
         self.note(
             program=name,
             identical=identical,
-            streams=streams,
             quiet_card=self._card.quiet,
             footprint=resident["footprint"],
             gpu_budget=budget,

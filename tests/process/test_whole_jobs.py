@@ -96,7 +96,7 @@ def grow(sim, then, **env):
 
 
 @pytest.mark.sanitize
-def test_copies_in_registered_memory_can_be_mapped_in_the_middle_of_a_capture(sim):
+def test_copies_in_registered_memory_can_be_mapped_for_a_graph(sim):
     result, job, unregistered = grow(sim, "graph")
     assert "warning" not in result.stderr
     assert unregistered > 0
@@ -106,14 +106,23 @@ def test_copies_in_registered_memory_can_be_mapped_in_the_middle_of_a_capture(si
 def test_registered_memory_goes_back_with_the_model(sim):
     result, job, unregistered = grow(sim, "free")
     assert unregistered == result.stats["calls"]["cuMemHostRegister"] > 0
+    assert job["pinned_while_idle"] <= 24 * MIB
     assert job["pinned_at_end"] <= MIB
 
 
-def test_registered_memory_takes_nothing_from_the_host_budget(sim):
-    result, _, unregistered = grow(sim, "exhaustion", FOREFETCH_HOST_BUDGET="640MiB")
+@pytest.mark.parametrize("where", ["", "-in-a-capture"])
+def test_registered_memory_takes_nothing_from_the_host_budget(sim, where):
+    result, _, unregistered = grow(sim, f"exhaustion{where}", FOREFETCH_HOST_BUDGET="640MiB")
     assert unregistered == result.stats["calls"]["cuMemHostRegister"] > 0
     assert result.stats["peak_pinned_bytes"] <= 641 * MIB
     assert result.summary["peak_allocated_bytes"] >= (148 + 640 - 16) * MIB
+
+
+def test_registered_memory_takes_nothing_from_another_device(sim):
+    env = {"FOREFETCH_HOST_BUDGET": "640MiB", "SIMGPU_DEVICES": 2}
+    _, job, unregistered = grow(sim, "exhaustion-elsewhere", **env)
+    assert unregistered > 0
+    assert job["pinned_at_end"] >= (640 - 16) * MIB
 
 
 @pytest.mark.parametrize("failure", ["cuMemHostRegister:1", "cuMemHostRegister:3"])
@@ -158,6 +167,10 @@ def test_what_a_table_names_stays_mapped_while_the_rest_streams(sim, scenario, f
     assert summary[found_as] == 4
     assert summary["plans"] == 0
     assert summary["prefetches"] > 20
+
+
+def test_host_memory_that_the_cpu_cannot_read_is_left_alone(sim):
+    assert tables(sim, "in-unreadable-host-memory").summary["prefetches"] > 0
 
 
 def test_a_table_that_has_been_freed_keeps_nothing(sim):

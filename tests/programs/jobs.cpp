@@ -297,15 +297,38 @@ void GrowthThenFree() {
   GrownJob job;
   job.Print(job.weights);
   for (const Buffer weight : job.weights) Ok(cudaFree(weight.data));
+  Measure("pinned_while_idle", HostBytes());
   const Buffer scratch = job.State(1);
   Await(scratch, job.stream(), [] { return HostBytes() <= kMiB; });
   Measure("pinned_at_end", HostBytes());
 }
 
-void GrowthThenExhaustion() {
-  GrownJob job;
+void AllocateUntilRefused() {
   void* block = nullptr;
   for (int i = 0; i < 64 && cudaGetLastError() == cudaSuccess; ++i) cudaMalloc(&block, 16 * kMiB);
+}
+
+void GrowthThenExhaustion() {
+  GrownJob job;
+  AllocateUntilRefused();
+  job.Print(job.weights);
+}
+
+void GrowthThenExhaustionInACapture() {
+  GrownJob job;
+  cudaGraph_t graph = nullptr;
+  Ok(cudaStreamBeginCapture(job.stream(), cudaStreamCaptureModeRelaxed));
+  AllocateUntilRefused();
+  Ok(cudaStreamEndCapture(job.stream(), &graph));
+  job.Print(job.weights);
+}
+
+void GrowthThenExhaustionElsewhere() {
+  GrownJob job;
+  Ok(cudaSetDevice(1));
+  AllocateUntilRefused();
+  Measure("pinned_at_end", HostBytes());
+  Ok(cudaSetDevice(0));
   job.Print(job.weights);
 }
 
@@ -324,6 +347,8 @@ int main(int argc, char** argv) {
                       {"experts", Experts},
                       {"pipeline", Pipeline},
                       {"growth-then-graph", GrowthThenGraph},
+                      {"growth-then-exhaustion-in-a-capture", GrowthThenExhaustionInACapture},
+                      {"growth-then-exhaustion-elsewhere", GrowthThenExhaustionElsewhere},
                       {"growth-then-free", GrowthThenFree},
                       {"growth-then-exhaustion", GrowthThenExhaustion},
                       {"writes-during-early-copies", WritesDuringEarlyCopies}});

@@ -1,4 +1,6 @@
 // Pointer tables in programs that never repeat an order of uses, and so never get a plan.
+#include <sys/mman.h>
+
 #include <numeric>
 #include <random>
 
@@ -68,6 +70,18 @@ void InRegisteredHostMemory() {
   Ok(cuMemHostUnregister(memory.data()));
 }
 
+// A kernel is given the address of registered memory that the CPU cannot read, and leaves it alone.
+void InUnreadableHostMemory() {
+  const Model model(NewStream(), kLayers);
+  void* pages = mmap(nullptr, kMiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Ok(cuMemHostRegister(pages, kMiB, CU_MEMHOSTREGISTER_DEVICEMAP));
+  Expect(mprotect(pages, kMiB, PROT_NONE) == 0);
+  Wander(model, 0);
+  Fill(model.sum, AddressOf(pages), model.stream);
+  Fill(model.sum, 0, model.stream);
+  model.PrintEveryByte();
+}
+
 void BuiltOnTheDevice() {
   const Model model(NewStream(), kLayers);
   const Buffer table = NewBuffer(kMiB, 0, model.stream);
@@ -119,6 +133,7 @@ int main(int argc, char** argv) {
                      {{"uploaded", Uploaded},
                       {"in-allocated-host-memory", InAllocatedHostMemory},
                       {"in-registered-host-memory", InRegisteredHostMemory},
+                      {"in-unreadable-host-memory", InUnreadableHostMemory},
                       {"built-on-the-device", BuiltOnTheDevice},
                       {"built-in-a-tensor", BuiltInATensor},
                       {"built-while-all-fits", BuiltWhileAllFits},

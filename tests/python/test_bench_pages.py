@@ -189,7 +189,8 @@ def test_results_without_the_main_cases_do_not_empty_the_page(docs):
 
 
 def test_findings_about_programs_leave_the_table_of_features(docs):
-    finding = {"program": "A", "identical": True, "streams": True, "quiet_card": True}
+    finding = {"program": "A", "identical": True, "quiet_card": True}
+    finding |= {"summary": {"prefetches": 9, "bytes_to_gpu": 12 * 10**9}}
     finding |= {"footprint": 3 * 10**9, "gpu_budget": 2 * 10**9}
     finding |= {"resident_steps_ms": [99] * 4 + [5] * 8, "steps_ms": [99] * 4 + [30] * 8}
     (docs / "findings").write_text(json.dumps(finding) + "\n")

@@ -38,6 +38,18 @@ void PinnedEngine::ExplainRefusal(Bytes request) const {
   if (RoundUp(request, kGranule) > Available()) ExplainOutOfMemory(request);
 }
 
+bool PinnedEngine::EndRegistering() {
+  pinner_.EndRegistering();
+  if (tiers_.host.registry().overhead() == 0) return false;
+  placer_.FreeRegistered(Placer::Drain(placer_));
+  return true;
+}
+
+bool PinnedEngine::GiveUpReserves() {
+  const absl::MutexLock lock(&table_.mutex);
+  return EndRegistering();
+}
+
 bool PinnedEngine::MakeRoom(Bytes wanted) {
   const ChunkStore& card = tiers_.card;
   if (card.used() + wanted <= card.limit()) return true;
@@ -65,9 +77,9 @@ bool PinnedEngine::MakeRoom(Bytes wanted) {
 CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
   const absl::MutexLock lock(&table_.mutex);
   UpdateLimit();
-  if (const Bytes overhead = tiers_.host.registry().overhead();
+  if (const Bytes overhead = tiers_.host.registry().overhead() + pinner_.registering();
       overhead > 0 && region.size() + overhead > Unpromised()) {
-    placer_.FreeRegistered(Placer::Drain(placer_));
+    EndRegistering();
   }
   if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
   const bool small = !setup_.granularity.Plans(region.size());
@@ -289,9 +301,12 @@ void PinnedEngine::Free(const Region& region) {
   }
   // What is still stranded may be freed next, so moving it is left to a launch.
   if (table_.totals().stranded == 0 && pressure_.Observe(Fits(), true)) Relax();
-  const Unlocked unlocked(table_.mutex);
-  tiers_.card.TrimIdle();
-  tiers_.host.TrimIdle();
+  {
+    const Unlocked unlocked(table_.mutex);
+    tiers_.card.TrimIdle();
+    tiers_.host.TrimIdle();
+  }
+  placer_.FreeRetired();
 }
 
 bool PinnedEngine::GiveUpRoom(Bytes bytes) {

@@ -7,9 +7,7 @@
 namespace forefetch::pinned {
 
 PinnedEngine::PinnedEngine(const EngineSetup& setup, HostLedger& ledger, const Options& options)
-    : setup_(setup),
-      fixed_placement_(options.far_only),
-      tiers_(setup.device, ledger) {
+    : setup_(setup), fixed_placement_(options.far_only), tiers_(setup.device, ledger) {
   const absl::MutexLock lock(&table_.mutex);
   if (options.far_only || options.no_stream) table_.ForbidStreaming();
   UpdateLimit();

@@ -26,6 +26,7 @@ class PinnedEngine final : public DeviceEngine {
   CUresult SetContiguous(Bytes bytes) override;
   Bytes Available() const override;
   bool GiveUpRoom(Bytes bytes) override;
+  bool GiveUpReserves() override;
   void CountForeign(std::int64_t bytes) override;
 
   // Leases: pinned_launch.cpp.
@@ -67,6 +68,7 @@ class PinnedEngine final : public DeviceEngine {
   void Press() FOREFETCH_LOCKED;
   void UpdateLimit() FOREFETCH_LOCKED;
   Bytes Unpromised() const FOREFETCH_LOCKED;
+  bool EndRegistering() FOREFETCH_LOCKED;
   bool MakeRoom(Bytes wanted) FOREFETCH_LOCKED;
   bool AllocatePlain(Region& region) FOREFETCH_LOCKED;
   std::shared_ptr<Window> Address(Region& region) FOREFETCH_LOCKED;

@@ -188,14 +188,17 @@ bool Streamer::AwaitMove() {
 
 void Streamer::Vacate(Bytes wanted) {
   table_.mutex.AssertHeld();
-  if (tiers_.card.room() >= wanted) return;
+  if (tiers_.card.room() >= wanted || stuck_at_ == table_.moves_done()) return;
   Settle(launches_seen_);
   table_.Earmark(static_cast<std::int64_t>(wanted));
   const absl::Cleanup release = [&] {
     table_.mutex.AssertHeld();
     table_.Earmark(-static_cast<std::int64_t>(wanted));
   };
-  while (tiers_.card.room() < wanted && table_.may_stream() && EvictFor(0) && AwaitMove()) {
+  while (tiers_.card.room() < wanted && table_.may_stream() && EvictFor(0)) {
+    if (AwaitMove()) continue;
+    stuck_at_ = table_.moves_done();
+    return;
   }
 }
 

@@ -73,6 +73,7 @@ class Streamer {
   bool launches_seen_ = false;
   bool under_plan_ = false;
   bool has_streamed_ = false;
+  std::optional<std::uint64_t> stuck_at_;  // The moves done when `Vacate` last waited in vain.
   Bytes missed_ = 0;
   Bytes own_bytes_ = 0;
 };

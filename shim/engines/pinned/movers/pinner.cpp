@@ -37,7 +37,7 @@ Bytes Pinner::SizeAhead() const {
 bool Pinner::MayRegister() const {
   const Bytes unpromised = Minus(tiers_.obtainable(), table_.totals().all);
   const Bytes margin = std::min(kLargestNext, tiers_.card.limit());
-  return under_way_ && table_.streaming() && host_.registers() &&
+  return under_way_ && !registering_ended_ && table_.streaming() && host_.registers() &&
          std::min(unpromised, Minus(host_.obtainable(), host_.held())) >=
              2 * (host_.registry().overhead() + margin);
 }
@@ -84,6 +84,12 @@ bool Pinner::Wake() {
   return !stopped_;
 }
 
+void Pinner::EndRegistering() {
+  table_.mutex.AssertHeld();
+  registering_ended_ = true;
+  while (registering_ > 0) table_.requested.Wait(&table_.mutex);
+}
+
 void Pinner::Stop() {
   {
     const absl::MutexLock lock(&table_.mutex);
@@ -102,12 +108,15 @@ Bytes Pinner::NextSize() {
 
 void Pinner::Grow(Bytes size) {
   const Purpose purpose = NextPurpose();
+  const Bytes registered = purpose == Purpose::kCopy ? size : 0;
+  registering_ += registered;
   bool grown = false;
   try {
     grown = WhileUnlocked(table_.mutex, [&] { return host_.Grow(size, purpose); });
   } catch (const std::exception& error) {
     FOREFETCH_WARN_ONCE("pinning ahead failed (%s); memory is pinned as needed", error.what());
   }
+  registering_ -= registered;
   if (!grown) refused_at_ = host_.held();
   table_.requested.SignalAll();
 }

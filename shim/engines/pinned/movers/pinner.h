@@ -37,6 +37,11 @@ class Pinner {
   // Asks for idle memory for a segment, and signals the movers when there is. False if in vain.
   bool Provide(Bytes size);
 
+  // Being registered just now, and perhaps not yet in the ledger.
+  Bytes registering() const { return registering_; }
+  // Waits for that, and registers no more.
+  void EndRegistering();
+
   void Stop();
 
  private:
@@ -63,6 +68,8 @@ class Pinner {
   std::array<Bytes, 2> peaks_{};  // Of what is wanted, in the latest two stretches of launches.
   Tick peak_since_ = 0;
   Bytes next_ = 0;
+  Bytes registering_ = 0;
+  bool registering_ended_ = false;
   Bytes awaited_ = 0;
   std::optional<Bytes> refused_at_;  // What was held then.
   bool stopped_ = false;

@@ -72,7 +72,10 @@ bool Placer::Await(const Event& work) {
 
 bool Placer::AwaitNeighbours() {
   table_.mutex.AssertHeld();
-  if (neighbours_awaited_ && table_.totals().expiring == 0) return true;
+  // Unregistering might wait for their work, and without a deadline.
+  if (neighbours_awaited_ && table_.totals().expiring == 0 &&
+      tiers_.host.registry().overhead() == 0)
+    return true;
   const auto ends = [](CUcontext neighbour) {
     return Event::RecordAll(neighbour).Await(kPatience) != Event::Progress::kPending;
   };
