@@ -68,7 +68,7 @@ void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
     RegionMap& regions = process->regions();
     const auto entry = pressed ? regions.Find(address) : regions.FindLarge(address);
     if (!entry || !entry->owner) return;
-    const Range tensor{address, static_cast<Bytes>(std::abs(size))};
+    const Range tensor{address, size > 0 ? static_cast<Bytes>(size) : -static_cast<Bytes>(size)};
     if (entry->region.size() <= Granularity::kPage) {
       entry->owner->engine().NoteSmallTensor(tensor, size > 0);
     } else if (size > 0) {
