@@ -75,7 +75,7 @@ std::optional<Trail::Index> Trail::Next(UnitId unit, Bytes tolerance) const {
   const auto ahead = std::ranges::upper_bound(it->second, *anchor_);
   if (ahead != it->second.begin() && Near(*std::prev(ahead), *anchor_, tolerance) &&
       !Near(it->second.back(), now_.index - 1, 2 * tolerance)) {
-    return *anchor_;
+    return anchor_;
   }
   return ahead != it->second.end() ? std::optional(*ahead) : std::nullopt;
 }

@@ -29,10 +29,10 @@ Bytes BytesOf(std::span<const Candidate> candidates, auto counts) {
 
 std::vector<Improviser::Unit*> Improviser::Recount() {
   std::vector<Unit*> units;
-  std::vector<UnitId> ids;
   for (auto& [id, unit] : units_) units.push_back(&unit);
   std::ranges::sort(units, {}, &Unit::serial);
-  for (const Unit* unit : units) ids.push_back(unit->id);
+  std::vector<UnitId> ids(units.size());
+  std::ranges::transform(units, ids.begin(), &Unit::id);
   Census census = take_census_(ids);
   far_times_ = std::move(census.far_times);
   link_bytes_per_ns_ = census.link_bytes_per_ns;

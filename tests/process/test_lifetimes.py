@@ -53,7 +53,9 @@ def test_the_programs_own_fault_reaches_it(sim, engine):
     assert result.summary["prefetches"] > 0
 
 
-@pytest.mark.parametrize(("scenario", "moves"), [("no-threads", False), ("no-thread-to-learn", True)])
+@pytest.mark.parametrize(
+    ("scenario", "moves"), [("no-threads", False), ("no-thread-to-learn", True)]
+)
 def test_a_process_that_may_start_no_thread_only_runs_slower(sim, engine, scenario, moves):
     result = same_as_large_card(sim, engine, "lifetimes", scenario)
     assert result.stderr.count("cannot start the thread") == 1

@@ -110,7 +110,7 @@ TEST_P(SpreadTest, TakesWhatIsWantedEvenlyAndThenChangesLittle) {
   EXPECT_GE(Chosen(candidates), wanted);
   EXPECT_LT(Chosen(candidates), wanted + MiB(8));
   for (std::size_t first = 0; first < candidates.size(); first += 50) {
-    EXPECT_NEAR(Chosen(std::span(candidates).subspan(first, 50)), wanted / 4, MiB(32));
+    EXPECT_NEAR(Chosen(std::span(candidates).subspan(first, 50)), wanted / 4.0, MiB(32));
   }
 
   const std::vector<Candidate> before = candidates;

@@ -14,7 +14,10 @@ void EarlyCopier::Begin() {
   }
   // Whatever is pinned goes first to the segments that have to leave now.
   std::optional<Backing> fresh;
-  if (segment->contents.copy.empty() && !(fresh = tiers_.host.TakeIdle(segment->size()))) return;
+  if (segment->contents.copy.empty()) {
+    fresh = tiers_.host.TakeIdle(segment->size());
+    if (!fresh) return;
+  }
 
   const Backing source = segment->contents.backing;
   Copy& copy = copy_.emplace(Copy{segment, table_.BeginCopy(*segment), tracer::Now()});
