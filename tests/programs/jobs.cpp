@@ -239,20 +239,22 @@ void Pipeline() {
   job.Print(denoiser);
 }
 
-// Weights are written, wait, and are read once more before they leave. Meanwhile single words
-// change at random moments, and often change back: an early copy may see either value.
+// Weights are written, wait, and are read once more before they leave. Just before that read two
+// words change, or one changes and changes back: an early copy may see either value.
 void WritesDuringEarlyCopies() {
   Job job;
   const Job::Weights model = job.Load();
   std::mt19937 random(7);  // NOLINT(cert-msc*)
-  for (int step = 0; step < 3; ++step) {
+  const auto flip = [&](std::size_t weight, std::size_t word) {
+    Ok(simgpu::Launch<Flip>("flip", job.stream(), model[weight % model.size()], word));
+  };
+  for (std::size_t step = 0; step < 8; ++step) {
     const Buffer state = job.State(4096);
     for (std::size_t i = 0; i < model.size(); ++i) {
       job.Multiply(state, model[i], 4096);
-      const Buffer soon = model[(i + 1 + (random() % 6)) % model.size()];
-      const std::size_t word = random() % soon.words;
-      for (std::size_t flips = 1 + (random() % 4); flips > 0; --flips)
-        Ok(simgpu::Launch<Flip>("flip", job.stream(), soon, word));
+      flip(i + 9, 2 + step);
+      flip(i + 1, 0);
+      flip(i + 1, random() % 2);
     }
     job.Finish(state);
   }
