@@ -49,9 +49,11 @@ def _jobs(results: Results) -> str:
             _outputs(starts),
         ]
         for name, note, starts in _cases(results, WORKLOADS)
+        if any("job_ratio" in start for start in starts)
     ]
     ratios = ["Whole job ÷ floor", "Steady step ÷ floor", "Worst step ÷ floor"]
-    return table(["Workload", "Steps", "Floor, ms", "Whole job, ms", *ratios, "Output"], rows)
+    titles = ["Workload", "Steps", "Floor, ms", "Whole job, ms", *ratios, "Output"]
+    return table(titles, rows) if rows else "Not measured."
 
 
 def _targets(results: Results) -> str:
