@@ -26,6 +26,12 @@ def test_a_drain_gives_up_on_a_gpu_that_waits_for_the_host(sim, engine):
     assert ("did not go idle" in result.stderr) == (engine == "pinned")
 
 
+def test_waits_for_room_grow_shorter_while_the_gpu_waits_for_the_host(sim, engine):
+    result = same_as_large_card(sim, engine, "streaming", "gpu-waits-for-host-while-streaming")
+    assert result.stderr.count("did not make room in time") == (engine == "pinned")
+    assert result.summary["prefetches"] > 0
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("scenario", ["two-streams", "pointers-followed-at-once"])
 def test_data_leaves_only_after_every_stream_is_past_it(sim, engine, scenario):

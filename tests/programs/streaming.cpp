@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <optional>
 #include <random>
 #include <thread>
 
@@ -172,28 +173,48 @@ void CapturesBesideLaunches() {
   model.PrintEveryByte();
 }
 
-// The GPU is stuck until the host has allocated more than fits, and launched on it.
-void GpuWaitsForHost() {
-  const Model first(NewStream(), 6);
-  first.Run(1);
-  cudaStream_t stuck = NewStream();
+// Runs `work` while the stream waits for it to end.
+void WhileStuck(cudaStream_t stream, auto work) {
   static std::atomic<int> stage = 0;
   const auto wait = [](void*) {
     stage = 1;
     stage.notify_all();
     stage.wait(1);
   };
-  Ok(cudaLaunchHostFunc(stuck, wait, nullptr));
-  const std::jthread runner([&] { Ok(cudaStreamSynchronize(stuck)); });
+  Ok(cudaLaunchHostFunc(stream, wait, nullptr));
+  const std::jthread runner([&] { Ok(cudaStreamSynchronize(stream)); });
   stage.wait(0);
-  const Model second(NewStream(), 8);
-  for (const Buffer layer : second.layers) second.Read(layer);
-  Expect(Summary("drains") == 0);
+  work();
   stage = 2;
   stage.notify_all();
-  second.Run(2);
+}
+
+// The GPU is stuck until the host has allocated more than fits, and launched on it.
+void GpuWaitsForHost() {
+  const Model first(NewStream(), 6);
+  first.Run(1);
+  std::optional<Model> second;
+  WhileStuck(NewStream(), [&] {
+    for (const Buffer layer : second.emplace(NewStream(), 8).layers) second->Read(layer);
+    Expect(Summary("drains") == 0);
+  });
+  second.value().Run(2);
   first.PrintEveryByte();
-  second.PrintEveryByte();
+  second.value().PrintEveryByte();
+}
+
+// Nothing can leave the card meanwhile. Full waits for room would outlast the test's time limit.
+void GpuWaitsForHostWhileStreaming() {
+  const Model first(NewStream(), 40);
+  first.Run(1);
+  std::optional<Model> second;
+  WhileStuck(first.stream, [&] {
+    for (const Buffer layer : first.layers) first.Read(layer);
+    second.emplace(first.stream, 8);
+  });
+  first.Run(1);
+  first.PrintEveryByte();
+  second.value().PrintEveryByte();
 }
 
 void OneHugeTensor() {
@@ -298,6 +319,7 @@ int main(int argc, char** argv) {
                       {"capture-relaxed", CapturedStep<cudaStreamCaptureModeRelaxed>},
                       {"captures-beside-launches", CapturesBesideLaunches},
                       {"gpu-waits-for-host", GpuWaitsForHost},
+                      {"gpu-waits-for-host-while-streaming", GpuWaitsForHostWhileStreaming},
                       {"one-huge-tensor", OneHugeTensor},
                       {"large-layers", LargeLayers},
                       {"changing-loop", ChangingLoop},

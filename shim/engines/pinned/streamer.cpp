@@ -180,15 +180,23 @@ bool Streamer::AwaitFetch(const Segment& segment, const Work& work) {
   return !segment.needs_fetch();
 }
 
+// The GPU may be in a very long kernel, or waiting for this very thread. So the n-th wait in vain
+// lasts 1/n of the first: a long kernel leaves few segments far, and a thousand waits take 37 s.
 bool Streamer::AwaitMove() {
+  if (std::exchange(departed_, table_.departed()) != table_.departed()) vain_waits_ = 0;
   const std::uint64_t moves_done = table_.moves_done();
-  return !table_.moved.WaitWithTimeout(&table_.mutex, kPatience) ||
-         table_.moves_done() != moves_done;
+  if (!table_.moved.WaitWithTimeout(&table_.mutex, kPatience / (1 + vain_waits_)) ||
+      table_.moves_done() != moves_done) {
+    return true;
+  }
+  FOREFETCH_WARN_ONCE("the GPU did not make room in time; some data is read from host memory");
+  ++vain_waits_;
+  return false;
 }
 
 void Streamer::Vacate(Bytes wanted) {
   table_.mutex.AssertHeld();
-  if (tiers_.card.room() >= wanted || stuck_at_ == table_.moves_done()) return;
+  if (tiers_.card.room() >= wanted) return;
   Settle(launches_seen_);
   table_.Earmark(static_cast<std::int64_t>(wanted));
   const absl::Cleanup release = [&] {
@@ -196,9 +204,7 @@ void Streamer::Vacate(Bytes wanted) {
     table_.Earmark(-static_cast<std::int64_t>(wanted));
   };
   while (tiers_.card.room() < wanted && table_.may_stream() && EvictFor(0)) {
-    if (AwaitMove()) continue;
-    stuck_at_ = table_.moves_done();
-    return;
+    if (!AwaitMove()) return;
   }
 }
 

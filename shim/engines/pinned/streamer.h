@@ -73,7 +73,8 @@ class Streamer {
   bool launches_seen_ = false;
   bool under_plan_ = false;
   bool has_streamed_ = false;
-  std::optional<std::uint64_t> stuck_at_;  // The moves done when `Vacate` last waited in vain.
+  std::uint64_t departed_ = 0;   // As of the latest wait for a move.
+  std::int64_t vain_waits_ = 0;  // Since the evictor last got a segment out.
   Bytes missed_ = 0;
   Bytes own_bytes_ = 0;
 };

@@ -50,6 +50,7 @@ SegmentTable::Claim::~Claim() {
   if (errand_ == Errand::kArrival) --table.arriving_;
   if (errand_ == Errand::kDeparture) {
     --table.departing_;
+    ++table.departed_;
     table.departing_bytes_ -= segment_->size();
   }
   table.Edit(*segment_, [](Segment& own) {

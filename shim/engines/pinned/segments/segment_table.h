@@ -193,6 +193,7 @@ class SegmentTable {
   bool movers_idle() const FOREFETCH_LOCKED { return in_flight() == 0 && fetches_.empty(); }
   void AwaitMovers() FOREFETCH_LOCKED;
   std::uint64_t moves_done() const FOREFETCH_LOCKED { return moves_done_; }
+  std::uint64_t departed() const FOREFETCH_LOCKED { return departed_; }
 
   // Streaming begins only after a drain, which covers the launches whose streams went unnoted.
   void StartStreaming() FOREFETCH_LOCKED { streaming_ = !forbidden_; }
@@ -239,6 +240,7 @@ class SegmentTable {
   int departing_ ABSL_GUARDED_BY(mutex) = 0;
   Bytes departing_bytes_ ABSL_GUARDED_BY(mutex) = 0;
   std::uint64_t moves_done_ ABSL_GUARDED_BY(mutex) = 0;
+  std::uint64_t departed_ ABSL_GUARDED_BY(mutex) = 0;
 
   bool streaming_ ABSL_GUARDED_BY(mutex) = false;
   bool forbidden_ ABSL_GUARDED_BY(mutex) = false;
