@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -23,6 +24,7 @@ namespace {
 
 constexpr Bytes kWeight = MiB(4);
 constexpr int kLaunchesPerLayer = 8;
+constexpr std::int64_t kSmallTensor = KiB(8);
 
 void Require(bool condition, const char* what) {
   if (condition) return;
@@ -32,23 +34,36 @@ void Require(bool condition, const char* what) {
 
 void Layer(simgpu::Gpu& /*gpu*/, const void* /*weights*/, void* /*output*/, std::size_t /*n*/) {}
 
+// As PyTorch's elementwise kernels take: three pointers, and room for strides that is mostly left as
+// the stack had it.
+struct Operands {
+  std::array<CUdeviceptr, 3> tensors;
+  std::array<const void*, 80> leftovers;
+};
+
+void Elementwise(simgpu::Gpu& /*gpu*/, Operands /*operands*/) {}
+
+CUfunction Load(const simgpu::Kernel& twin, const std::string& name) {
+  CUmodule module = nullptr;
+  CUfunction kernel = nullptr;
+  Require(simgpu::RegisterTwin(twin) &&
+              CU(cuModuleLoadData)(&module, (".entry " + name + "(").c_str()) == CUDA_SUCCESS &&
+              CU(cuModuleGetFunction)(&kernel, module, name.c_str()) == CUDA_SUCCESS,
+          "this runs only on simgpu; set LD_LIBRARY_PATH to the build's sim folder");
+  return kernel;
+}
+
 CUfunction Start() {
   setenv("SIMGPU_MEMORY", "512MiB", 1);
   setenv("SIMGPU_HOLLOW", "1", 1);
   setenv("SIMGPU_SETTLE_MS", "0", 1);
   setenv("FOREFETCH_QUIET", "1", 1);
-  Require(simgpu::RegisterTwin(simgpu::Describe<Layer>("layer")),
-          "this runs only on simgpu; set LD_LIBRARY_PATH to the build's sim folder");
   CUcontext context = nullptr;
-  CUmodule module = nullptr;
-  CUfunction kernel = nullptr;
   Require(runtime::Init([] { return Cuda().Init(0); }) == CUDA_SUCCESS &&
               CU(cuDevicePrimaryCtxRetain)(&context, 0) == CUDA_SUCCESS &&
-              CU(cuCtxSetCurrent)(context) == CUDA_SUCCESS &&
-              CU(cuModuleLoadData)(&module, ".entry layer(") == CUDA_SUCCESS &&
-              CU(cuModuleGetFunction)(&kernel, module, "layer") == CUDA_SUCCESS,
+              CU(cuCtxSetCurrent)(context) == CUDA_SUCCESS,
           "cannot start simgpu");
-  return kernel;
+  return Load(simgpu::Describe<Layer>("layer"), "layer");
 }
 
 CUfunction Kernel() {
@@ -69,9 +84,8 @@ CUdeviceptr Allocate(Bytes size) {
   return CUDA_SUCCESS;
 }
 
-void Launch(CUfunction kernel, CUdeviceptr weights, CUdeviceptr output) {
-  std::size_t count = kWeight;
-  std::array<void*, 3> arguments{&weights, &output, &count};
+void Launch(CUfunction kernel, auto... values) {
+  std::array<void*, sizeof...(values)> arguments{&values...};
   const auto driver = [] { return IdleDriver(); };
   hooks::LaunchKernel({driver, CU_STREAM_LEGACY}, kernel, 1, 1, 1, 1, 1, 1, 0, nullptr,
                       arguments.data());
@@ -103,7 +117,7 @@ void LaunchWhenAllFits(benchmark::State& state) {
   CUfunction kernel = Kernel();
   const CUdeviceptr weights = Allocate(kWeight);
   Require(!Gate().Has(LaunchGate::kPressure), "an earlier benchmark filled the card");
-  for ([[maybe_unused]] const auto iteration : state) Launch(kernel, weights, weights);
+  for ([[maybe_unused]] const auto iteration : state) Launch(kernel, weights, weights, kWeight);
   runtime::Free(weights, NotRedirected);
 }
 
@@ -123,16 +137,34 @@ void ReportTensor(benchmark::State& state) {
   for (const CUdeviceptr block : blocks) runtime::Free(block, NotRedirected);
 }
 
-// A model half as large again as the card. One launch in eight names a layer's weights.
+// A model half as large again as the card, decoding. One launch in eight names a layer's weights,
+// and each makes a small tensor and frees another.
 void LaunchWhenReplaying(benchmark::State& state) {
-  CUfunction kernel = Kernel();
-  static const CUdeviceptr kScratch = Allocate(kWeight);
+  CUfunction product = Kernel();
+  static auto* const kElementwise =
+      Load(simgpu::Describe<Elementwise>("elementwise"), "elementwise");
+  static const CUdeviceptr kSmallBlock = Allocate(MiB(2));
   static std::vector<CUdeviceptr> weights;
   while (weights.size() < MiB(768) / kWeight) weights.push_back(Allocate(kWeight));
+  Operands operands{};
+  const std::array<const void*, 4> leftovers{&state, weights.data(), nullptr, &kSmallBlock};
+  for (std::size_t i = 0; i < operands.leftovers.size(); ++i)
+    operands.leftovers[i] = leftovers[i % leftovers.size()];
+
   static std::size_t launches = 0;
+  const auto tensor = [](std::size_t age) {
+    return kSmallBlock + ((launches - age) % kLaunchesPerLayer * kSmallTensor);
+  };
   const auto next = [&] {
-    const std::size_t layer = launches / kLaunchesPerLayer % weights.size();
-    Launch(kernel, launches++ % kLaunchesPerLayer == 0 ? weights[layer] : kScratch, kScratch);
+    runtime::ReportTensor(tensor(0), kSmallTensor);
+    if (launches % kLaunchesPerLayer == 0) {
+      Launch(product, weights[launches / kLaunchesPerLayer % weights.size()], tensor(0), kWeight);
+    } else {
+      operands.tensors = {tensor(0), tensor(1), tensor(2)};
+      Launch(kElementwise, operands);
+    }
+    runtime::ReportTensor(tensor(2), -kSmallTensor);
+    ++launches;
   };
   while (launches < 8 * weights.size() * kLaunchesPerLayer) next();
   Require(ProcessCounters().replay, "replay did not take hold");
@@ -141,7 +173,7 @@ void LaunchWhenReplaying(benchmark::State& state) {
 
 BENCHMARK(AllocateAndFree)->Arg(KiB(4))->Arg(MiB(20));
 BENCHMARK(AllocateAndFreeInStream)->Arg(KiB(4))->Arg(MiB(20));
-BENCHMARK(ReportTensor)->Arg(KiB(8))->Arg(MiB(20));
+BENCHMARK(ReportTensor)->Arg(kSmallTensor)->Arg(MiB(20));
 BENCHMARK(LaunchBare);
 BENCHMARK(LaunchWhenAllFits);
 BENCHMARK(LaunchWhenReplaying);  // Last, since it leaves the card full.
