@@ -95,15 +95,17 @@ bool Improviser::IsSparse(const Unit& unit) const {
 }
 
 Bytes Improviser::ChooseFar(std::span<Unit* const> units, Bytes wanted, Placements& chosen) const {
-  std::vector<std::tuple<bool, bool, std::uint64_t, Unit*>> sparse;
+  std::vector<Unit*> sparse;
   for (Unit* unit : units) {
-    if (MayStream(*unit) && IsSparse(*unit))
-      sparse.emplace_back(unit->placement != Placement::kFar, unit->standing.held > 0, unit->serial,
-                          unit);
+    if (MayStream(*unit) && IsSparse(*unit)) sparse.push_back(unit);
   }
-  std::ranges::sort(sparse);
+  std::ranges::sort(sparse, {}, [](const Unit* unit) {
+    const bool must_copy = !unit->standing.copied || unit->standing.relayed;
+    return std::tuple(unit->placement != Placement::kFar, must_copy, unit->standing.held > 0,
+                      unit->serial);
+  });
   Bytes found = 0;
-  for (const auto& [must_move, on_card, serial, unit] : sparse) {
+  for (Unit* unit : sparse) {
     if (found >= wanted) break;
     unit->reads.TakeAsSparse(far_times_);
     chosen[unit->id] = Placement::kFar;
