@@ -95,17 +95,15 @@ bool Improviser::IsSparse(const Unit& unit) const {
 }
 
 Bytes Improviser::ChooseFar(std::span<Unit* const> units, Bytes wanted, Placements& chosen) const {
-  std::vector<Unit*> sparse;
+  std::vector<std::tuple<bool, bool, std::uint64_t, Unit*>> sparse;
   for (Unit* unit : units) {
-    if (MayStream(*unit) && IsSparse(*unit)) sparse.push_back(unit);
+    if (MayStream(*unit) && IsSparse(*unit))
+      sparse.emplace_back(unit->placement != Placement::kFar, unit->standing.held > 0, unit->serial,
+                          unit);
   }
-  std::ranges::sort(sparse, {}, [](const Unit* unit) {
-    const bool must_copy = !unit->standing.copied || unit->standing.relayed;
-    return std::tuple(unit->placement != Placement::kFar, must_copy, unit->standing.held > 0,
-                      unit->serial);
-  });
+  std::ranges::sort(sparse);
   Bytes found = 0;
-  for (Unit* unit : sparse) {
+  for (const auto& [must_move, on_card, serial, unit] : sparse) {
     if (found >= wanted) break;
     unit->reads.TakeAsSparse(far_times_);
     chosen[unit->id] = Placement::kFar;

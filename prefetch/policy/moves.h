@@ -40,7 +40,6 @@ struct Standing {
   Bytes live = 0;
   bool present = false;  // A launch would find all of it on the card.
   bool copied = false;   // It has memory on the host.
-  bool relayed = false;  // That memory cannot be read in place, so going far takes a copy.
   bool stuck = false;    // Moves have no effect on it.
   std::optional<Placement> placement{};
 };

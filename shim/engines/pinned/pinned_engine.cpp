@@ -69,7 +69,6 @@ Census PinnedEngine::Locate(std::span<const Span> units) {
       standing.present &= held;
       standing.copied |= segment->state == State::kFar || moving || segment->copying ||
                          !segment->contents.copy.empty();
-      standing.relayed |= segment->registered;
       standing.stuck &= segment->tabled;
       standing.placement = segment->planned ? std::nullopt : segment->placement;
     }

@@ -68,7 +68,6 @@ struct Segment {
 
   State state = State::kEmpty;
   Contents contents;  // Its claimant's, while it moves.
-  bool registered = false;  // Some of the copy that its latest move left it.
   Vitals vitals;
 
   Bytes extent_size = 0;  // Of the latest extent to take it up.

@@ -55,7 +55,6 @@ SegmentTable::Claim::~Claim() {
   }
   table.Edit(*segment_, [](Segment& own) {
     own.state = own.contents.state();
-    own.registered = std::ranges::any_of(own.contents.copy, &Chunk::registered);
     if (!own.mapped()) own.mentions.Clear();
   });
   ++table.moves_done_;
