@@ -34,8 +34,8 @@ void Require(bool condition, const char* what) {
 
 void Layer(simgpu::Gpu& /*gpu*/, const void* /*weights*/, void* /*output*/, std::size_t /*n*/) {}
 
-// As PyTorch's elementwise kernels take: three pointers, and room for strides that is mostly left as
-// the stack had it.
+// As PyTorch's elementwise kernels take: three pointers, and room for strides that is mostly left
+// as the stack had it.
 struct Operands {
   std::array<CUdeviceptr, 3> tensors;
   std::array<const void*, 80> leftovers;

@@ -173,8 +173,12 @@ Moves Pilot::AfterLaunch(Tick tick, const Readings& readings) {
   Moves moves = Notice(readings);
   if (improviser_.steering()) Improvise(moves, now_);
   if (active_ && !needs_reconcile_) {
-    const auto uses = std::ranges::equal_range(recent_, tick, {}, &Use::tick);
-    active_->MoveAfter(moves, now_ - 1, {uses.begin(), uses.end()});
+    // They are among the last, and bisecting would miss the cache at every step.
+    const auto last = std::find_if(recent_.rbegin(), recent_.rend(),
+                                   [&](const Use& use) { return use.tick <= tick; });
+    const auto first =
+        std::find_if(last, recent_.rend(), [&](const Use& use) { return use.tick < tick; });
+    active_->MoveAfter(moves, now_ - 1, {first.base(), last.base()});
   }
   ScheduleLesson();
   return moves;

@@ -1,6 +1,7 @@
 #include "shim/runtime/kernel_table.h"
 
 #include "base/driver.h"
+#include "shim/runtime/guard.h"
 #include "tracer/record/recorder.h"
 
 namespace forefetch {
@@ -40,6 +41,7 @@ std::shared_ptr<const Kernel> KernelTable::Find(CUfunction function) {
     const absl::ReaderMutexLock lock(&mutex_);
     if (const auto it = by_handle_.find(function); it != by_handle_.end()) return it->second;
   }
+  const SpareCaptures spare;
   const auto kernel = std::make_shared<Kernel>();
   if (!Describe(reinterpret_cast<CUkernel>(function), Cuda().KernelGetName,
                 Cuda().KernelGetParamInfo, *kernel)) {

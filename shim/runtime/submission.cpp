@@ -20,7 +20,6 @@ constexpr double kUntimedNs = 1000;
 
 void Submission::AddArguments(const runtime::Launch& launch) {
   if (launch.function == nullptr) return;  // The driver will refuse it.
-  const SpareCaptures spare;
   const std::shared_ptr<const Kernel> kernel = process_.kernels().Find(launch.function);
   work_.kernel = kernel->key;
   work_.kernel_id = kernel->id;

@@ -26,6 +26,18 @@ class RegionMapTest : public testing::Test {
   RegionMap map_;
 };
 
+TEST_F(RegionMapTest, ARegionIsFoundFromEveryWindowThatItOrItsMarginTouches) {
+  const Region wide{8, {GiB(12) - MiB(1)}, GiB(1024)};
+  const Region high{9, {MiB(9)}, (CUdeviceptr{1} << 55U) + GiB(512)};
+  map_.Add({.region = wide}, 0);
+  map_.Add({.region = high}, 0);
+  for (const CUdeviceptr address : {GiB(1024) - 1, GiB(1024), GiB(1030), GiB(1036)})
+    EXPECT_EQ(map_.Find(address, MiB(2)).value_or(RegionEntry()).region.id, wide.id) << address;
+  EXPECT_TRUE(map_.Find(high.address));
+  EXPECT_FALSE(map_.Find(GiB(512)));
+  EXPECT_FALSE(map_.Find(GiB(768), MiB(2)));
+}
+
 TEST_F(RegionMapTest, TheFirstReportLeavesTheRestDead) {
   EXPECT_EQ(map_.AddTensor(region_, At(0, MiB(1)), 0), Report::kFirst);
   EXPECT_EQ(map_.ExtentsIn(region_, region_.range()),
