@@ -11,8 +11,6 @@ void RegionMap::Add(const Entry& entry, std::uint64_t launches) {
   regions_.insert_or_assign(range.address, Known{entry, launches, {}, false});
   lowest_ = std::min<CUdeviceptr>(lowest_, RoundDown(range.address, GiB(4)));
   highest_ = std::max<CUdeviceptr>(highest_, RoundUp(range.end() + 1, GiB(4)));
-  near_regions_.Add(
-      {Minus(range.address, Granularity::kPage), range.size + (2 * Granularity::kPage)});
   if (range.size <= Granularity::kPage) return;
   for (std::atomic<std::uint64_t>& page : small_pages_) page.store(0, std::memory_order_relaxed);
 }
@@ -35,7 +33,7 @@ std::optional<RegionMap::Entry> RegionMap::FindLarge(CUdeviceptr address) {
 }
 
 std::optional<RegionMap::Entry> RegionMap::Find(CUdeviceptr address, Bytes margin) const {
-  if (!MayHold(address) || !near_regions_.MayHold(address)) return std::nullopt;
+  if (!MayHold(address)) return std::nullopt;
   const absl::ReaderMutexLock lock(&mutex_);
   const auto after = regions_.upper_bound(address);
   if (after != regions_.begin()) {

@@ -11,7 +11,6 @@
 #include "absl/container/btree_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
-#include "shim/memory/address_filter.h"
 #include "shim/memory/extents.h"
 #include "shim/memory/region.h"
 
@@ -57,7 +56,7 @@ class RegionMap {
 
   // `launches` counts the process's launches, here and in `AddTensor`.
   void Add(const Entry& entry, std::uint64_t launches) ABSL_LOCKS_EXCLUDED(mutex_);
-  // The region that holds `address`, or else one within `margin` of it, which is at most a page.
+  // The region that holds `address`, or else one within `margin` of it.
   std::optional<Entry> Find(CUdeviceptr address, Bytes margin = 0) const
       ABSL_LOCKS_EXCLUDED(mutex_);
   // Sets `requested` of the region that starts there, and returns the entry as it was.
@@ -90,7 +89,6 @@ class RegionMap {
   // Whole 4 GiB windows, and never narrowed.
   std::atomic<CUdeviceptr> lowest_ = std::numeric_limits<CUdeviceptr>::max();
   std::atomic<CUdeviceptr> highest_ = 0;
-  AddressFilter near_regions_;
   // Pages that no large region overlaps. Written under the lock, and emptied for each new one.
   std::array<std::atomic<std::uint64_t>, 64> small_pages_{};
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kWord = sizeof(CUdeviceptr);
 // Convolutions pass a base less its padding, and iterators pass an end.
-constexpr Bytes kMargin = Granularity::kPage;
+constexpr Bytes kMargin = MiB(2);
 // A pointer that a kernel is given has at least this alignment, nearly always.
 constexpr CUdeviceptr kUsualAlignment = 16;
 
