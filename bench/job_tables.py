@@ -53,7 +53,7 @@ def _jobs(results: Results) -> str:
     ]
     ratios = ["Whole job ÷ floor", "Steady step ÷ floor", "Worst step ÷ floor"]
     titles = ["Workload", "Steps", "Floor, ms", "Whole job, ms", *ratios, "Output"]
-    return table(titles, rows) if rows else "Not measured."
+    return table(titles, rows)
 
 
 def _targets(results: Results) -> str:
@@ -66,7 +66,7 @@ def _targets(results: Results) -> str:
             cells = [with_range(ratios), f"{limit:.2f}", _verdict(ratios, limit)]
             rows.append([f"`{name}`{note}", title.capitalize(), *cells])
     titles = ["Workload", "Measure", "÷ floor", "Target", "Met"]
-    return table(titles, rows) if rows else "Not measured."
+    return table(titles, rows)
 
 
 def _starts(results: Results) -> str:
@@ -98,7 +98,7 @@ def _loading(results: Results) -> str:
         if (bounds := values(starts, "load_bound_s"))
     ]
     titles = ["Workload", "Resident load, s", "Pinning, GB/s", "Bound, s", "Load, s", "Met"]
-    return table(titles, rows) if rows else "Not measured."
+    return table(titles, rows)
 
 
 def _fits(peer: Result) -> bool:
@@ -127,7 +127,7 @@ def _image(results: Results) -> str:
             over = not peer["error"] and not _fits(peer)
             rows.append(_image_row(f"{name} (over the budget)" if over else name, [peer]))
     titles = ["`image`", "Load, s", "Each image, s", "Load and job, s", "Peak on the card, GB"]
-    return table([*titles, "Output"], rows) if rows else "Not measured."
+    return table([*titles, "Output"], rows)
 
 
 def _best_alternative(results: Results, name: str, starts: list[Result]) -> str:

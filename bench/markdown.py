@@ -5,10 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+NOT_MEASURED = "Not measured."
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [titles, ["---"] * len(titles), *rows]
+    if not (body := list(rows)):
+        return NOT_MEASURED
+    lines = [titles, ["---"] * len(titles), *body]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 

@@ -7,7 +7,7 @@ from bench import paired, runs
 from bench.cases import FOREFETCH, PEERS, PLACING_PEERS, TWINS, WORKLOADS
 from bench.cells import cell, each_start, having, output
 from bench.floors import Result
-from bench.markdown import table
+from bench.markdown import NOT_MEASURED, table
 from bench.runs import Results, Run
 
 # Each overhead's name in paired.CASES, any variant that measures it in one run, and its title.
@@ -178,7 +178,7 @@ def _overhead(results: Results) -> str:
         (["Case", "Step, ms", "÷ plain PyTorch"], singles),
         (["Case, in turns", "÷ plain PyTorch", "95% interval", "In total time", "Output"], pairs),
     )
-    return "\n\n".join(table(titles, rows) for titles, rows in tables if rows) or "Not measured."
+    return "\n\n".join(table(titles, rows) for titles, rows in tables if rows) or NOT_MEASURED
 
 
 def _hardware(shown: list[Run]) -> str:

@@ -127,6 +127,12 @@ def test_a_paired_comparison_replaces_the_single_run(docs):
     assert "pluggable allocator | failed | failed | failed | failed |" in page
 
 
+def test_a_table_with_no_rows_says_that_nothing_was_measured(docs):
+    page = chart(docs, results_file(docs, [row("decode")]))
+    for name in ("jobs", "targets", "loading", "peers", "sweep", "starts", "profiles", "overhead"):
+        assert f"<!-- bench:{name} -->\n\nNot measured.\n\n" in page
+
+
 def test_link_rates_are_ordered_as_numbers(docs):
     slow = results_file(docs, [], "slow", link_bytes_per_second=9.5e9)
     assert "a link of 9.5 to 51.0 GB/s" in chart(docs, results_file(docs, [row("decode")]), slow)
