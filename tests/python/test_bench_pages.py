@@ -49,11 +49,10 @@ def results_file(folder, rows, name="run", **hardware):
 
 def test_the_documented_command_gives_the_published_tables(docs):
     page = (DOCS / "performance.md").read_text()
-    commands = re.findall(r"python -m bench\.chart bench/results/\{?([\w,-]+)\}?\.json", page)
-    files = [[RESULTS / f"{name}.json" for name in names.split(",")] for names in commands]
-    (published,) = [each for each in files if each[0].exists()]
+    names = re.findall(r"python -m bench\.chart bench/results/([\w-]+\.json)", page)
+    (published,) = [RESULTS / name for name in names if (RESULTS / name).exists()]
     readme = shutil.copy(DOCS.parent / "README.md", docs.parent / "README.md")
-    assert chart(docs, *published) == page
+    assert chart(docs, published) == page
     assert readme.read_text() == (DOCS.parent / "README.md").read_text()
 
 
