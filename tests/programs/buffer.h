@@ -80,8 +80,14 @@ inline void Follow(simgpu::Gpu& gpu, Buffer to, const Buffer* table) {
   Stir(gpu, entry, to);
 }
 
+inline void Ignore(simgpu::Gpu& /*gpu*/, Word /*word*/) {}
+
 }  // namespace kernels
 
+// Gives a kernel a word that it does not use.
+inline void Ignore(Word word, cudaStream_t stream = nullptr) {
+  Ok(simgpu::Launch<kernels::Ignore>("ignore", stream, word));
+}
 inline void Stir(Buffer to, Buffer from, cudaStream_t stream = nullptr) {
   Ok(simgpu::Launch<kernels::Stir>("stir", stream, to, from));
 }

@@ -77,8 +77,7 @@ void InUnreadableHostMemory() {
   Ok(cuMemHostRegister(pages, kMiB, CU_MEMHOSTREGISTER_DEVICEMAP));
   Expect(mprotect(pages, kMiB, PROT_NONE) == 0);
   Wander(model, 0);
-  Fill(model.sum, AddressOf(pages), model.stream);
-  Fill(model.sum, 0, model.stream);
+  Ignore(AddressOf(pages), model.stream);
   model.PrintEveryByte();
 }
 
