@@ -146,16 +146,28 @@ void Improviser::BeginVisit(Unit& unit, const Use& use) {
   unit.visits_to_trust -= unit.recycled() ? 1 : 0;
 }
 
-bool Improviser::ReadsDensely(Unit& unit, const Use& use) {
+bool Improviser::MostlyFar(std::span<const Use> launch, Bytes extent) const {
+  Bytes far = 0;
+  for (const Use& use : launch) {
+    const auto it = use.far_key().second == extent ? units_.find(use.unit) : units_.end();
+    if (it != units_.end() && it->second.placement == Placement::kFar) far += use.size;
+  }
+  return 2 * far >= extent;
+}
+
+bool Improviser::ReadsDensely(Unit& unit, const Use& use, std::span<const Use> launch) {
   if (use.evidence != Evidence::kArgument || use.kernel == KernelKey::kTransfer) return false;
   // A small neighbour in the same unit counts as dense, since its reads are not timed.
   unit.extent = std::max(unit.recycled() ? 0 : unit.extent, use.far_key().second);
   if (unit.extent < kSmallestSparse) return false;
   unit.reads.Note(use);
   if (unit.placement != Placement::kFar || IsSparse(unit)) return false;
-  // The same tensor of the other layers is about to be read in the same way.
+  // The same tensor of the other layers is about to be read in the same way. But a unit that is
+  // far only for its neighbour's sake says nothing of them.
+  const bool telling = MostlyFar(launch, use.far_key().second);
   for (auto& [id, other] : units_) {
     if (other.placement != Placement::kFar || other.extent != unit.extent) continue;
+    if (!telling && &other != &unit) continue;
     other.reads.TakeAsDense();
     other.placement = Placement::kStreamed;
   }
@@ -177,13 +189,14 @@ bool Improviser::Observe(std::span<const Use> uses, double ns, Tick now, const R
     const auto it = use.touches_memory() ? units_.find(use.unit) : units_.end();
     if (it == units_.end()) continue;
     Unit& unit = it->second;
+    used_at_ = now;
     if (LongAgo(unit.stay.latest())) {
       BeginVisit(unit, use);
       stuck_until_ = 0;
     } else {
       unit.stay.Continue(trail_.now(), now);
     }
-    misplaced |= ReadsDensely(unit, use);
+    misplaced |= ReadsDensely(unit, use, uses);
     Dequeue(unit);
     if (unit.standing.stuck) continue;
     const bool revived = std::exchange(unit.standing.live, unit.size) == 0;
@@ -268,6 +281,7 @@ Improviser::Unit* Improviser::NextAbsent() {
 }
 
 void Improviser::FetchAhead(Moves& moves, Bytes incoming) {
+  fetched_for_ = next_;
   // A visit that is over frees room, which is soon enough to look again.
   stuck_until_ = next_ + 1 + static_cast<Tick>(leavers_.size() / 32);
   const Bytes room = Minus(capacity_, incoming);

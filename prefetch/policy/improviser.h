@@ -26,6 +26,8 @@ class Improviser {
   void OnDeath(UnitId id);
   // Takes one launch. Returns whether it reads densely something that is placed far.
   bool Observe(std::span<const Use> uses, double ns, Tick now, const Readings& readings);
+  // Takes one that uses no unit.
+  void Elapse(double ns) { trail_.Elapse(ns); }
   void Learn(const FarTimes& far_times) { far_times_ = far_times; }
 
   // Steering: improviser.cpp. `next` is the first launch that has not been issued, and `incoming`
@@ -37,6 +39,8 @@ class Improviser {
   // The pressure has ended, so launches will go unseen.
   void Rest();
   bool steering() const { return steering_; }
+  // Whether it has made its moves for the uses so far.
+  bool idle() const { return !steering_ || (!stale_ && fetched_for_ > used_at_); }
   absl::flat_hash_set<UnitId> Streamed() const;
 
  private:
@@ -66,7 +70,9 @@ class Improviser {
 
   void Seed(Tick now);
   void BeginVisit(Unit& unit, const Use& use);
-  bool ReadsDensely(Unit& unit, const Use& use);
+  // Of what the launch reads in extents of that size.
+  bool MostlyFar(std::span<const Use> launch, Bytes extent) const;
+  bool ReadsDensely(Unit& unit, const Use& use, std::span<const Use> launch);
   void Hold(Unit& unit, Bytes bytes);
   void Dequeue(Unit& unit);
   void FetchAhead(Moves& moves, Bytes incoming);
@@ -137,6 +143,8 @@ class Improviser {
   Trail::Index cursor_ = 0;             // The forecast before it has been fetched.
   Tick last_due_ = 0;
   Tick stuck_until_ = 0;
+  Tick used_at_ = 0;      // The latest launch to use a unit.
+  Tick fetched_for_ = 0;  // The next launch, when it last fetched ahead.
 };
 
 }  // namespace forefetch

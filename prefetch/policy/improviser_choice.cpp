@@ -272,6 +272,12 @@ void Improviser::Choose(Moves& moves, Bytes incoming) {
   chosen_at_ = trail_.now();
   chosen_tick_ = next_;
   cursor_ = last_due_ = 0;
+  // What came for an earlier forecast, and is not next, must not count as being fetched ahead.
+  NextAbsent();
+  for (Unit* unit : units) {
+    if (unit->queued && trail_.Next(unit->id, Tolerance()).value_or(kNever) > cursor_)
+      Dequeue(*unit);
+  }
 
   FetchAhead(moves, incoming);
   // Fetches that have not begun, and are no longer wanted.
