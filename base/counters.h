@@ -40,7 +40,8 @@
   X(bytes_discarded)          \
   X(examined_launches)        \
   X(bytes_copied_early)       \
-  X(pointer_tables)
+  X(pointer_tables)           \
+  X(short_launches)
 
 namespace forefetch {
 

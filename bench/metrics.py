@@ -28,6 +28,7 @@ _COUNTERS = (
     "tensors",
     "bytes_discarded",
     "examined_launches",
+    "short_launches",
 )
 _LEVELS = ("device_bytes", "host_bytes")
 

@@ -26,6 +26,8 @@ constexpr Bytes kChanceMisses = 5;
 // A warm start allows this long for loading the model and for a first step that is unlike the rest.
 constexpr Tick kLoadingCycles = 2;
 constexpr Tick kLongestLoading = 8192;
+// Lessons, laps and the engine's own upkeep wait for no more launches than this.
+constexpr Tick kMostLeeway = 32;
 constexpr std::size_t kMostNewcomers = 1 << 16;
 
 }  // namespace
@@ -60,16 +62,19 @@ void Pilot::Stop() {
 void Pilot::OnAllocate(UnitId unit, Bytes size) {
   improviser_.OnAllocate(unit, size, now_);
   changed_at_ = now_;
+  leeway_ = 0;
   if (MayBeLoading(now_) && newcomers_.size() < kMostNewcomers) newcomers_.push_back(unit);
 }
 
 void Pilot::OnDeath(UnitId unit) {
   improviser_.OnDeath(unit);
+  leeway_ = 0;
   died_at_.insert_or_assign(unit, now_);
 }
 
 void Pilot::OnFree(UnitId unit) {
   improviser_.OnFree(unit);
+  leeway_ = 0;
   died_at_.erase(unit);
   if (now_ > 0 && recent_.size() < 2 * kUsesPerLesson) {
     recent_.push_back({now_, unit, 0, {}, Evidence::kFree});
@@ -78,6 +83,7 @@ void Pilot::OnFree(UnitId unit) {
 
 Moves Pilot::Notice(const Readings& readings) {
   readings_ = readings;
+  leeway_ = 0;
   Moves moves;
   if (active_ && !readings.pressed) {
     Verbose("launch %lld: memory fits again", static_cast<long long>(now_));
@@ -181,7 +187,26 @@ Moves Pilot::AfterLaunch(Tick tick, const Readings& readings) {
     active_->MoveAfter(moves, now_ - 1, {first.base(), last.base()});
   }
   ScheduleLesson();
+  // The engine may put off what it is told until the next launch.
+  if (moves.empty()) leeway_ = Leeway();
   return moves;
+}
+
+Tick Pilot::Leeway() const {
+  if (setup_.sees_faults || !readings_.pressed || await_learner_) return 0;
+  if (!active_) return improviser_.idle() ? kMostLeeway : 0;
+  return needs_reconcile_ ? 0 : std::clamp<Tick>(active_->UntilNextMove() - 1, 0, kMostLeeway);
+}
+
+bool Pilot::LetBy(double ns) {
+  if (leeway_ == 0) return false;
+  --leeway_;
+  unassigned_ns_ += ns;
+  improviser_.Elapse(ns);
+  for (const auto& replayer : dormant_) replayer->Follow({});
+  if (active_) active_->Follow({});
+  ++now_;
+  return true;
 }
 
 void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
@@ -363,6 +388,7 @@ void Pilot::Adopt(Learner::Outcome outcome) {
 
 void Pilot::Activate(std::unique_ptr<Replayer> replayer) {
   active_ = std::move(replayer);
+  leeway_ = 0;
   improviser_.Yield(&active_->plan());
   needs_reconcile_ = true;
   unproven_warm_start_ = false;
@@ -374,6 +400,7 @@ void Pilot::Activate(std::unique_ptr<Replayer> replayer) {
 
 void Pilot::StandDown(Moves& moves) {
   moves.stand_down = true;
+  leeway_ = 0;
   if (MayImprovise()) {
     laps_to_wait_ =
         laps_in_plans_ >= kLapsWorthAPlan ? 1 : std::min(2 * laps_to_wait_, kLongestPatience);

@@ -33,6 +33,9 @@ class Pilot {
   // Bracket each launch, whose tick is `now()` before the first. `ns` is its expected time.
   Moves BeforeLaunch(KernelKey kernel, double ns, std::span<Need> needs, const Readings& readings);
   Moves AfterLaunch(Tick tick, const Readings& readings);
+  // Instead of both, for a launch that uses no unit. False, with nothing done, if a move may be
+  // due.
+  bool LetBy(double ns);
   Tick now() const { return now_; }
   // For readings that come between launches.
   Moves Notice(const Readings& readings);
@@ -67,6 +70,7 @@ class Pilot {
   bool Searching() const;
   Tick SearchInterval() const;
   void ScheduleLesson();
+  Tick Leeway() const;
 
   const Setup setup_;
   Learner learner_;
@@ -76,7 +80,8 @@ class Pilot {
   bool await_learner_ = false;
   bool wants_survey_ = false;
 
-  Tick now_ = 0;  // The next launch's tick.
+  Tick now_ = 0;     // The next launch's tick.
+  Tick leeway_ = 0;  // Launches that may yet be let by.
   Readings readings_;
   std::vector<Use> recent_;  // Not yet given to the learner.
   absl::flat_hash_map<UnitId, Tick> died_at_;

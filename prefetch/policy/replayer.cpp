@@ -83,6 +83,11 @@ Tick Replayer::UntilUse(const Unit& unit, Tick position) const {
   return (it != unit.ticks.end() ? *it : unit.ticks.front() + plan_.cycle.length) - tick;
 }
 
+Tick Replayer::UntilNextMove() const {
+  // MoveThrough leaves off at a hint, never past the last.
+  return hints_.empty() ? kNever : next_lap_ + hints_[next_hint_].after - follower_.position();
+}
+
 Tick Replayer::UntilNextUse(UnitId unit) const {
   const auto it = units_.find(unit);
   return it == units_.end() ? kNever : UntilUse(it->second, follower_.position());

@@ -29,6 +29,8 @@ class Replayer {
   void MoveBefore(Moves& moves, Tick now);
   void MoveAfter(Moves& moves, Tick now, std::span<const Use> uses);
 
+  // The fewest launches, from the one last followed, until one that has moves after it.
+  Tick UntilNextMove() const;
   // Launches from the one last followed until the unit's next use; kNever for a stranger.
   Tick UntilNextUse(UnitId unit) const;
   // The uses that only faults revealed, of the launch last followed. Once they are prefetched they

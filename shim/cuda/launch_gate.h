@@ -37,6 +37,7 @@ class LaunchGate {
   // For a forked child, which has none of the threads that were inside.
   void Reset() noexcept { word_ = 0; }
   bool Has(Reason reason) const noexcept { return (word_.load() & reason) != 0; }
+  bool HasOnlyPressure() const noexcept { return (word_.load() & ~(kInside | kPressure)) == 0; }
 
   // Holds new launches and waits for those inside the driver. On success `Open` must follow.
   [[nodiscard]] bool Close(absl::Duration limit) noexcept;

@@ -135,6 +135,8 @@ class DeviceEngine {
   // A launch's lease: they bracket the driver's call. `Release` follows only success.
   virtual CUresult Acquire(const Work& work) = 0;
   virtual void Release(const Work& work) = 0;
+  // Whether the next launch needs `Acquire` even if it has no accesses. It takes no lock.
+  virtual bool AwaitsLaunch() const { return true; }
   // A lease for uses that forefetch cannot see. It lasts until the work issued before `LetGo` has
   // ended, or without that until the region is freed. `LetGo` needs no context.
   virtual CUresult Keep(Span span, Keeper keeper) = 0;

@@ -11,7 +11,11 @@ void RegionMap::Add(const Entry& entry, std::uint64_t launches) {
   regions_.insert_or_assign(range.address, Known{entry, launches, {}, false});
   lowest_ = std::min<CUdeviceptr>(lowest_, RoundDown(range.address, GiB(4)));
   highest_ = std::max<CUdeviceptr>(highest_, RoundUp(range.end() + 1, GiB(4)));
+  const CUdeviceptr from = Minus(range.address, kWidestMargin);
+  const Range around{from, range.end() + kWidestMargin - from};
+  near_any_.Add(around);
   if (range.size <= Granularity::kPage) return;
+  near_large_.Add(around);
   for (std::atomic<std::uint64_t>& page : small_pages_) page.store(0, std::memory_order_relaxed);
 }
 
@@ -33,7 +37,7 @@ std::optional<RegionMap::Entry> RegionMap::FindLarge(CUdeviceptr address) {
 }
 
 std::optional<RegionMap::Entry> RegionMap::Find(CUdeviceptr address, Bytes margin) const {
-  if (!MayHold(address)) return std::nullopt;
+  if (!MayHold(address) || !near_any_.MayHold(address)) return std::nullopt;
   const absl::ReaderMutexLock lock(&mutex_);
   const auto after = regions_.upper_bound(address);
   if (after != regions_.begin()) {
@@ -42,6 +46,11 @@ std::optional<RegionMap::Entry> RegionMap::Find(CUdeviceptr address, Bytes margi
   }
   if (after != regions_.end() && after->first - address <= margin) return after->second.entry;
   return std::nullopt;
+}
+
+bool RegionMap::FindsLarge(CUdeviceptr address) const {
+  const std::optional<Entry> entry = Find(address, kWidestMargin);
+  return entry && entry->region.size() > Granularity::kPage;
 }
 
 std::optional<RegionMap::Entry> RegionMap::Exchange(CUdeviceptr start, Bytes requested) {

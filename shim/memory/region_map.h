@@ -11,6 +11,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
+#include "shim/memory/address_filter.h"
 #include "shim/memory/extents.h"
 #include "shim/memory/region.h"
 
@@ -32,6 +33,8 @@ class RegionMap {
   using Entry = RegionEntry;
   using ExtentList = absl::InlinedVector<Extent, 4>;
 
+  static constexpr Bytes kWidestMargin = MiB(2);
+
   // What came of an allocator's report.
   enum class Report : std::uint8_t {
     kIgnored,
@@ -44,6 +47,11 @@ class RegionMap {
   bool MayHold(CUdeviceptr address) const {
     return address >= lowest_.load(std::memory_order_relaxed) &&
            address < highest_.load(std::memory_order_relaxed);
+  }
+
+  // Whether `Find`, with the widest margin, gives a region of more than one page.
+  bool IsNearLarge(CUdeviceptr address) const ABSL_LOCKS_EXCLUDED(mutex_) {
+    return near_large_.MayHold(address) && FindsLarge(address);
   }
 
   // A region of one page moves whole, whatever it holds, so its tensors are not followed. Most
@@ -84,11 +92,15 @@ class RegionMap {
     bool distrusted;
   };
 
+  bool FindsLarge(CUdeviceptr address) const ABSL_LOCKS_EXCLUDED(mutex_);
   Known* Lookup(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Whole 4 GiB windows, and never narrowed.
   std::atomic<CUdeviceptr> lowest_ = std::numeric_limits<CUdeviceptr>::max();
   std::atomic<CUdeviceptr> highest_ = 0;
+  // The regions with their margins. Most words between those bounds are pointers to host memory.
+  AddressFilter near_any_;
+  AddressFilter near_large_;
   // Pages that no large region overlaps. Written under the lock, and emptied for each new one.
   std::array<std::atomic<std::uint64_t>, 64> small_pages_{};
 

@@ -10,18 +10,25 @@ namespace {
 
 constexpr std::size_t kWord = sizeof(CUdeviceptr);
 // Convolutions pass a base less its padding, and iterators pass an end.
-constexpr Bytes kMargin = MiB(2);
+constexpr Bytes kMargin = RegionMap::kWidestMargin;
 // A pointer that a kernel is given has at least this alignment, nearly always.
 constexpr CUdeviceptr kUsualAlignment = 16;
 
-}  // namespace
-
-bool ArgumentScanner::AddArguments(const Kernel& kernel, const runtime::Launch& launch) {
+// Visits each word of the arguments with its index, until a visit gives false. Returns whether it
+// has visited all that the kernel is given.
+bool ForEachWord(const Kernel& kernel, const runtime::Launch& launch, auto visit) {
+  const auto scan = [&](const void* bytes, std::size_t size, std::size_t offset) {
+    for (std::size_t at = 0; bytes != nullptr && at + kWord <= size; at += kWord) {
+      CUdeviceptr word = 0;
+      std::memcpy(&word, static_cast<const char*>(bytes) + at, kWord);
+      if (!visit(word, (offset + at) / kWord)) return false;
+    }
+    return true;
+  };
   if (launch.parameters != nullptr) {
     for (std::size_t i = 0; i < kernel.parameters.size(); ++i) {
       const Kernel::Parameter& parameter = kernel.parameters[i];
-      if (launch.parameters[i] != nullptr)
-        Scan(kernel, launch.parameters[i], parameter.size, parameter.offset);
+      if (!scan(launch.parameters[i], parameter.size, parameter.offset)) return false;
     }
     return kernel.layout_known;
   }
@@ -32,8 +39,37 @@ bool ArgumentScanner::AddArguments(const Kernel& kernel, const runtime::Launch& 
     if (*item == CU_LAUNCH_PARAM_BUFFER_SIZE && item[1] != nullptr)
       size = *static_cast<std::size_t*>(item[1]);
   }
-  if (buffer != nullptr) Scan(kernel, buffer, size, 0);
-  return true;
+  return scan(buffer, size, 0);
+}
+
+// A small integer beside padding that still holds the upper half of an old pointer.
+bool IsHalfAPointer(CUdeviceptr word) { return word % GiB(4) != 0 && word % GiB(4) < KiB(64); }
+
+void NoteIfSuspect(const Kernel& kernel, CUdeviceptr word, std::size_t index) {
+  if (index < kernel.suspect.size() && (IsHalfAPointer(word) || word % 2 != 0))
+    kernel.suspect[index].store(true, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, const Kernel& kernel,
+                           const runtime::Launch& launch) {
+  return ForEachWord(kernel, launch, [&](CUdeviceptr word, std::size_t index) {
+    bool on_host = false;
+    if (host.MayHold(word)) host.Read(word, [&](Range /*buffer*/) { on_host = true; });
+    if (on_host) return false;
+    if (!regions.MayHold(word)) return true;
+    NoteIfSuspect(kernel, word, index);
+    return !regions.IsNearLarge(word);
+  });
+}
+
+bool ArgumentScanner::AddArguments(const Kernel& kernel, const runtime::Launch& launch) {
+  return ForEachWord(kernel, launch, [&](CUdeviceptr word, std::size_t index) {
+    if (regions_.MayHold(word)) Consider(kernel, word, index);
+    if (host_ != nullptr && host_->MayHold(word)) host_addresses_.push_back(word);
+    return true;
+  });
 }
 
 void ArgumentScanner::AddRange(Range range) {
@@ -51,29 +87,16 @@ void ArgumentScanner::AddEverything() {
     Name(entry, entry.region.range(), true, false);
 }
 
-void ArgumentScanner::Scan(const Kernel& kernel, const void* bytes, std::size_t size,
-                           std::size_t offset) {
-  for (std::size_t at = 0; at + kWord <= size; at += kWord) {
-    CUdeviceptr word = 0;
-    std::memcpy(&word, static_cast<const char*>(bytes) + at, kWord);
-    if (regions_.MayHold(word)) Consider(kernel, word, (offset + at) / kWord);
-    if (host_ != nullptr && host_->MayHold(word)) host_addresses_.push_back(word);
-  }
-}
-
 void ArgumentScanner::Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index) {
-  const bool tracked = index < kernel.suspect.size();
-  // A small integer beside padding that still holds the upper half of an old pointer.
-  const bool half = word % GiB(4) != 0 && word % GiB(4) < KiB(64);
-  const bool odd = word % 2 != 0;
-  if (tracked && (half || odd)) kernel.suspect[index].store(true, std::memory_order_relaxed);
+  NoteIfSuspect(kernel, word, index);
   const std::optional<RegionMap::Entry> entry = regions_.Find(word, kMargin);
   if (!entry) return;
 
   const Range region = entry->region.range();
+  const bool suspect =
+      index < kernel.suspect.size() && kernel.suspect[index].load(std::memory_order_relaxed);
   const bool doubtful =
-      !region.Holds(word) || (tracked && kernel.suspect[index].load(std::memory_order_relaxed) &&
-                              (half || word % kUsualAlignment != 0));
+      !region.Holds(word) || (suspect && (IsHalfAPointer(word) || word % kUsualAlignment != 0));
   Name(*entry, {std::clamp<CUdeviceptr>(word, region.address, region.end() - 1), 0}, doubtful,
        kernel.walks_backwards);
 }

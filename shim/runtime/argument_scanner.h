@@ -20,6 +20,10 @@ struct Mention {
   bool doubtful = false;
 };
 
+// Whether a scan would surely find no pinned host memory, and no region of more than one page.
+bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, const Kernel& kernel,
+                           const runtime::Launch& launch);
+
 // Arguments are read, never rewritten: a word that looks like a pointer may be anything. A freed
 // tensor that is named is spared from then on.
 class ArgumentScanner {
@@ -38,8 +42,6 @@ class ArgumentScanner {
   std::span<const CUdeviceptr> host_addresses() const { return host_addresses_; }
 
  private:
-  // `offset` is where these bytes lie among the kernel's arguments.
-  void Scan(const Kernel& kernel, const void* bytes, std::size_t size, std::size_t offset);
   void Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index);
   void Name(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);
   void Add(const RegionMap::Entry& entry, Range named, Range extent, bool doubtful);

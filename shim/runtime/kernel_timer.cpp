@@ -34,11 +34,26 @@ KernelTimer::Shape KernelTimer::ShapeOf(KernelKey kernel, std::uint64_t blocks, 
          1U;
 }
 
+bool KernelTimer::Timing::is_new() const { return !confirmed && launches <= kMostFirstSamples; }
+
 double KernelTimer::Estimate(Shape shape) {
   const absl::MutexLock lock(&mutex_);
-  if (++launches_ % kCollectEvery == 0) Collect();
+  if (++launches_ >= collect_at_) Collect();
   const auto it = timings_.find(shape);
   return it != timings_.end() ? it->second.ns : 0;
+}
+
+std::optional<double> KernelTimer::EstimateUntimed(Shape shape) {
+  const absl::MutexLock lock(&mutex_);
+  const auto it = timings_.find(shape);
+  if (it == timings_.end()) return std::nullopt;
+  const Timing& timing = it->second;
+  if (timing.pending < kMostPendingOfAShape &&
+      (timing.is_new() || (launches_ + 1) % kResampleEvery == 0)) {
+    return std::nullopt;
+  }
+  ++launches_;
+  return timing.ns;
 }
 
 std::optional<Event> KernelTimer::Begin(Shape shape, CUstream stream) {
@@ -47,8 +62,8 @@ std::optional<Event> KernelTimer::Begin(Shape shape, CUstream stream) {
   if (timings_.size() >= kMostShapes) timings_.clear();
   Timing& timing = timings_[shape];
   if (timing.pending >= kMostPendingOfAShape) return std::nullopt;
-  const bool first = !timing.confirmed && timing.launches <= kMostFirstSamples;
-  if (first ? timing.launches++ == 0 : launches_ % kResampleEvery != 0) return std::nullopt;
+  if (timing.is_new() ? timing.launches++ == 0 : launches_ % kResampleEvery != 0)
+    return std::nullopt;
   ++timing.pending;
   return Event::Record(stream, Event::Timing::kOn);
 }
@@ -60,6 +75,7 @@ void KernelTimer::End(Shape shape, CUstream stream, Event began) {
 }
 
 void KernelTimer::Collect() {
+  collect_at_ = launches_ + kCollectEvery;
   for (; !samples_.empty() && samples_.front().ended.Query() != Event::Progress::kPending;
        samples_.pop_front()) {
     const Sample& sample = samples_.front();

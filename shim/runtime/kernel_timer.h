@@ -20,6 +20,8 @@ class KernelTimer {
 
   // Nanoseconds, or 0 until a sample is in.
   double Estimate(Shape shape) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Instead of all the other calls, unless this launch is to be timed. It makes no CUDA call.
+  std::optional<double> EstimateUntimed(Shape shape) ABSL_LOCKS_EXCLUDED(mutex_);
   // Bracket a launch. The first gives nothing unless this one is to be timed.
   std::optional<Event> Begin(Shape shape, CUstream stream) ABSL_LOCKS_EXCLUDED(mutex_);
   void End(Shape shape, CUstream stream, Event began) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -30,6 +32,8 @@ class KernelTimer {
     int launches = 0;        // Until it is confirmed.
     bool confirmed = false;  // Two samples have agreed.
     int pending = 0;
+
+    bool is_new() const;
   };
   struct Sample {
     Shape shape;
@@ -43,6 +47,7 @@ class KernelTimer {
   absl::flat_hash_map<Shape, Timing> timings_ ABSL_GUARDED_BY(mutex_);
   std::deque<Sample> samples_ ABSL_GUARDED_BY(mutex_);
   std::uint64_t launches_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t collect_at_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace forefetch

@@ -5,6 +5,7 @@
 #include "shim/runtime/clean_stack.h"
 #include "shim/runtime/escapes.h"
 #include "shim/runtime/guard.h"
+#include "shim/runtime/short_path.h"
 #include "shim/runtime/submission.h"
 #include "tracer/cupti/gpu_tracer.h"
 
@@ -49,11 +50,29 @@ CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
   });
 }
 
+[[gnu::noinline]] std::optional<CUresult> TryShortPath(const Launch& launch, DriverCall call) {
+  Process* process = PinnedProcess();
+  if (process == nullptr) return std::nullopt;
+  bool taken = true;  // If it throws, that is the launch's result.
+  const CUresult result = Guarded([&] {
+    const std::optional<CUresult> own = TakeShortPath(*process, launch, call);
+    taken = own.has_value();
+    return Explained(own.value_or(CUDA_SUCCESS));
+  });
+  if (!taken) return std::nullopt;
+  ProcessCounters().examined_launches.fetch_add(1, std::memory_order_relaxed);
+  return result;
+}
+
 // While everything fits and nothing is recorded: one branch around the driver's call.
 [[gnu::always_inline]] inline CUresult Pass(tracer::LaunchKind kind, CUstream stream,
-                                            DriverCall call, auto describe) {
-  if (!Gate().TryEnter())
+                                            DriverCall call, auto describe,
+                                            const Launch* kernel = nullptr) {
+  if (!Gate().TryEnter()) {
+    if (const auto result = kernel != nullptr ? TryShortPath(*kernel, call) : std::nullopt)
+      return *result;
     return WithCleanStack([&] { return Submit(kind, stream, call, describe); });
+  }
   const CUresult result = call();
   Gate().Leave();
   return result;
@@ -72,10 +91,11 @@ CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
 
 CUresult LaunchKernel(const Launch& launch, DriverCall call) noexcept {
   return PassWithRoom([&] {
-    return Pass(tracer::LaunchKind::kKernel, launch.stream, call, [&](Submission& submission) {
+    const auto describe = [&](Submission& submission) {
       if (Gate().Has(LaunchGate::kFirstLaunch)) Process::Get()->NoteKernelSeen();
       submission.AddArguments(launch);
-    });
+    };
+    return Pass(tracer::LaunchKind::kKernel, launch.stream, call, describe, &launch);
   });
 }
 

@@ -213,6 +213,13 @@ std::shared_ptr<Device> Process::FindCurrentDevice() const {
   return FindDevice(context);
 }
 
+std::shared_ptr<Device> Process::FindCurrentDeviceIfAlone() const {
+  CUcontext context = nullptr;
+  Cuda().CtxGetCurrent(&context);
+  const absl::ReaderMutexLock lock(&mutex_);
+  return devices_.size() == 1 && devices_[0]->setup().context == context ? devices_[0] : nullptr;
+}
+
 bool Process::GiveUpReserves() const {
   bool any = false;
   for (const auto& device : Devices()) {

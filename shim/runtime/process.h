@@ -46,9 +46,11 @@ class Process {
   // Null if the context has allocated nothing through forefetch.
   std::shared_ptr<Device> FindDevice(CUcontext context) const ABSL_LOCKS_EXCLUDED(mutex_);
   std::shared_ptr<Device> FindCurrentDevice() const;
-  // Null if nothing is redirected, or no context is current.
+  // Null too if there are other devices.
+  std::shared_ptr<Device> FindCurrentDeviceIfAlone() const ABSL_LOCKS_EXCLUDED(mutex_);
   // Of every device; see DeviceEngine. Never call it inside the gate.
   bool GiveUpReserves() const;
+  // Null if nothing is redirected, or no context is current.
   std::shared_ptr<Device> CurrentDevice() ABSL_LOCKS_EXCLUDED(mutex_, creation_mutex_);
   std::vector<std::shared_ptr<Device>> Devices() const ABSL_LOCKS_EXCLUDED(mutex_);
   void NotePeer(CUcontext owner, CUcontext accessor) ABSL_LOCKS_EXCLUDED(mutex_);

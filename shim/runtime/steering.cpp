@@ -69,6 +69,12 @@ void Steering::AfterLaunch(Tick tick) {
   if (pilot_.wants_survey()) pilot_.Study(TakeSurvey());
 }
 
+std::optional<Tick> Steering::LetBy(double ns) {
+  const absl::MutexLock lock(&mutex_);
+  const Tick tick = pilot_.now();
+  return pilot_.LetBy(ns) ? std::optional(tick) : std::nullopt;
+}
+
 void Steering::Reconsider() {
   const absl::MutexLock lock(&mutex_);
   Make(pilot_.Notice(engine_.Read()));

@@ -1,6 +1,7 @@
 // Joins one device's policy to its engine: readings go one way, and moves the other.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "prefetch/policy/pilot.h"
@@ -26,6 +27,8 @@ class Steering {
   // Bracket each launch. The first returns the launch's tick.
   Tick BeforeLaunch(KernelKey kernel, double ns, std::span<Need> needs) ABSL_LOCKS_EXCLUDED(mutex_);
   void AfterLaunch(Tick tick) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Instead of both, for a launch that uses no unit. Nothing if the policy has to see it.
+  std::optional<Tick> LetBy(double ns) ABSL_LOCKS_EXCLUDED(mutex_);
   // After a free, which may have ended the pressure.
   void Reconsider() ABSL_LOCKS_EXCLUDED(mutex_);
 

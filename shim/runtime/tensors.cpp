@@ -77,7 +77,8 @@ void runtime::ReportTensor(CUdeviceptr address, std::int64_t size) noexcept {
       entry->owner->DropTensor(entry->region, tensor);
     }
   };
-  if (pressed) {
+  // A small region's address does no harm in a later launch.
+  if (pressed && process->regions().IsNearLarge(address)) {
     WithCleanStack([&] { Attempt(report); });
   } else {
     Attempt(report);

@@ -31,6 +31,7 @@ def program(seed, *flags):
 def test_every_byte_matches(sim, engine, env, seed):
     result = same_as_large_card(sim, engine, *program(seed), env={"SIMGPU_SEED": seed, **env})
     assert result.summary["bytes_to_gpu"] > 0
+    assert (result.summary["short_launches"] > 0) == (engine == "pinned")
     if env != NO_STREAM:
         assert result.summary["plans"] > 0
 

@@ -131,7 +131,11 @@ class Program {
   }
 
   void Read(Slot& slot, std::size_t stream) {
-    Stir(Use(sum_, stream), Use(slot, stream), streams_[stream]);
+    const Buffer sum = Use(sum_, stream);
+    Stir(sum, Use(slot, stream), streams_[stream]);
+    // These name only a small buffer.
+    for (std::size_t i = slot.buffer.words % 7; i > 0; --i)
+      Stir(sum.Part(0, 8), sum.Part(8, 8), streams_[stream]);
   }
 
   void StorePointer(Slot& slot, std::size_t stream) {

@@ -36,6 +36,8 @@ class FarProbe {
   // Bracket the launch, with the extents that it surely names.
   void Before(const Work& work, std::span<const Read> reads);
   void After(const Work& work, bool capturing);
+  // Whether the next launch may be part of a measurement.
+  bool measuring() const { return open_.has_value(); }
 
  private:
   struct Timing {

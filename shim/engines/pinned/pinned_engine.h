@@ -2,6 +2,7 @@
 // are resident, far or streamed; docs/architecture.md gives the rules that keep that correct.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
@@ -32,6 +33,7 @@ class PinnedEngine final : public DeviceEngine {
   // Leases: pinned_launch.cpp.
   CUresult Acquire(const Work& work) override;
   void Release(const Work& work) override;
+  bool AwaitsLaunch() const override;
   CUresult Keep(Span span, Keeper keeper) override;
   void LetGo(Span span, Keeper keeper) override;
 
@@ -102,6 +104,7 @@ class PinnedEngine final : public DeviceEngine {
   Pinner pinner_{setup_.context, table_, tiers_};
   Streamer streamer_{setup_, table_, tiers_, placer_, pinner_, search_};
 
+  std::atomic<bool> measuring_ = false;  // The latest launch began or joined a far measurement.
   Pressure pressure_ ABSL_GUARDED_BY(table_.mutex);
   bool launches_seen_ ABSL_GUARDED_BY(table_.mutex) = false;
   bool bulky_noted_ ABSL_GUARDED_BY(table_.mutex) = false;

@@ -45,11 +45,17 @@ CUresult PinnedEngine::Acquire(const Work& work) {
 
 void PinnedEngine::Release(const Work& work) {
   const absl::MutexLock lock(&table_.mutex);
+  table_.BeginLaunch(work.tick);  // It may have had no Acquire.
   table_.EndLaunch(work);
   promoter_.AfterLaunch(work);
+  measuring_.store(promoter_.measuring(), std::memory_order_relaxed);
   if (table_.capturing()) return;
   table_.FenceEvictions();
   if (table_.horizon().Advance(table_.now(), setup_.fence, table_.mutex)) Sweep(false);
+}
+
+bool PinnedEngine::AwaitsLaunch() const {
+  return table_.any_unbacked() || measuring_.load(std::memory_order_relaxed);
 }
 
 CUresult PinnedEngine::Secure(const Segment& segment, const Work& work) {

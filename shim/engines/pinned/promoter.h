@@ -22,6 +22,7 @@ class Promoter {
     table_.mutex.AssertHeld();
     probe_.After(work, table_.capturing());
   }
+  bool measuring() const { return probe_.measuring(); }
 
   FarTimes Estimates() const { return probe_.Estimates(tiers_.costs().link_bytes_per_ns); }
   void Forget(Range region) { policy_.Forgive(region.address, region.end()); }

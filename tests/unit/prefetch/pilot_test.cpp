@@ -27,6 +27,7 @@ class ObedientEngine {
       cycle_lengths.insert(moves.plan->cycle.length);
     }
     for (const Move& move : moves.list) {
+      log.emplace_back(launches_, move.kind, move.unit, move.due);
       if (move.kind == Move::Kind::kEvict) {
         leaving_[move.unit] = kGrace;
       } else if (move.kind == Move::Kind::kBring) {
@@ -37,6 +38,7 @@ class ObedientEngine {
   }
 
   void FinishLaunch() {
+    ++launches_;
     for (auto it = leaving_.begin(); it != leaving_.end();) {
       if (it->second-- > 0) {
         ++it;
@@ -55,6 +57,7 @@ class ObedientEngine {
   bool pressed = true;
   bool planned = false;
   int fetches = 0;
+  std::vector<std::tuple<Tick, Move::Kind, UnitId, Tick>> log;
   std::set<Tick> cycle_lengths;  // Of every plan so far.
 
  private:
@@ -62,6 +65,7 @@ class ObedientEngine {
 
   Bytes capacity_;
   std::map<UnitId, Tick> leaving_;
+  Tick launches_ = 0;
   Bytes missed_ = 0;
   std::set<UnitId> on_card_;
 };
@@ -75,10 +79,14 @@ struct Flight {
     for (; next < std::min<Tick>(end, std::ssize(program.launches)); ++next) {
       std::vector<Need> needs = program.launches[next];
       const Tick tick = pilot.now();
-      engine.Make(pilot.BeforeLaunch({}, 0, needs, engine.Read()));
-      for (const Need& need : needs) engine.Touch(need);
-      engine.Make(pilot.AfterLaunch(tick, engine.Read()));
-      if (pilot.wants_survey()) pilot.Study(engine.TakeSurvey());
+      if (lets_by && needs.empty() && pilot.LetBy(0)) {
+        ++let_by;
+      } else {
+        engine.Make(pilot.BeforeLaunch({}, 0, needs, engine.Read()));
+        for (const Need& need : needs) engine.Touch(need);
+        engine.Make(pilot.AfterLaunch(tick, engine.Read()));
+        if (pilot.wants_survey()) pilot.Study(engine.TakeSurvey());
+      }
       engine.FinishLaunch();
     }
     return engine.Read().missed - before;
@@ -88,6 +96,8 @@ struct Flight {
   Pilot pilot;
   Tick next = 0;
   int laps = 0;
+  bool lets_by = false;
+  int let_by = 0;
 };
 
 constexpr Bytes kLayer = MiB(32);
@@ -200,6 +210,22 @@ TEST_F(PilotTest, StandsDownWhileMemoryFitsAndResumesAfterwards) {
 TEST_F(PilotTest, WarmStartMissesNothingInTheFirstPass) {
   ASSERT_TRUE(StartWarm());
   EXPECT_EQ(RunPasses(2), 0);
+}
+
+TEST_F(PilotTest, LettingLaunchesByChangesNoMove) {
+  for (int i = 0; i < 4 * 60; ++i) {
+    program_.Launch({Unit(i % 60, kLayer)});
+    for (int idle = i % 60 * 7 % 50; idle > 0; --idle) program_.Launch({});
+  }
+  Flight hasty(40 * kLayer);
+  hasty.lets_by = true;
+  for (Flight* flight : {&flight_, &hasty}) {
+    const Cycle cycle = program_.Slice(0, std::ssize(program_.launches) / 4);
+    ASSERT_TRUE(flight->pilot.WarmStart(cycle, flight->engine.TakeSurvey()));
+    EXPECT_EQ(flight->Run(program_), 0);
+  }
+  EXPECT_GT(hasty.let_by, std::ssize(program_.launches) * 3 / 4);
+  EXPECT_EQ(hasty.engine.log, flight_.engine.log);
 }
 
 TEST_F(PilotTest, WarmStartOutlastsLoading) {

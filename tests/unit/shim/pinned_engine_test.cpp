@@ -93,6 +93,19 @@ TEST_F(PinnedEngineTest, ABlockThatCouldNotLeaveIsLeftOutOfPlans) {
   EXPECT_EQ(engine_->Read().capacity, capacity - kBlock);
 }
 
+TEST_F(PinnedEngineTest, ATensorWithNoBackingAwaitsTheNextLaunch) {
+  Start(MiB(64));
+  const Region region = AllocateBlock();
+  engine_->Abandon(region.span());
+  ASSERT_TRUE(engine_->GiveUpRoom(kBlock));
+  EXPECT_FALSE(engine_->AwaitsLaunch());
+  engine_->Revive(region.span());
+  EXPECT_TRUE(engine_->AwaitsLaunch());
+  ASSERT_EQ(engine_->Acquire({}), CUDA_SUCCESS);
+  engine_->Release({});
+  EXPECT_FALSE(engine_->AwaitsLaunch());
+}
+
 TEST_F(PinnedEngineTest, AnExceptionInAcquireLeavesNothingHeld) {
   Start(MiB(64));
   const Region region = AllocateBlock();

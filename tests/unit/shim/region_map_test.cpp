@@ -38,6 +38,18 @@ TEST_F(RegionMapTest, ARegionIsFoundFromEveryWindowThatItOrItsMarginTouches) {
   EXPECT_FALSE(map_.Find(GiB(768), MiB(2)));
 }
 
+TEST_F(RegionMapTest, OnlyALargeRegionAndItsMarginsAreNearOne) {
+  const Region small{8, {MiB(2)}, region_.address + MiB(16)};
+  map_.Add({.region = small}, 0);
+  const CUdeviceptr first = region_.address - MiB(2);
+  const CUdeviceptr last = region_.range().end() + MiB(2) - 1;
+  map_.Add({.region = {9, {MiB(2)}, GiB(8)}}, 0);
+  for (const CUdeviceptr address : {first, region_.address, last})
+    EXPECT_TRUE(map_.IsNearLarge(address)) << address;
+  for (const CUdeviceptr address : {first - 1, last + 1, small.address, first + GiB(2048)})
+    EXPECT_FALSE(map_.IsNearLarge(address)) << address;
+}
+
 TEST_F(RegionMapTest, TheFirstReportLeavesTheRestDead) {
   EXPECT_EQ(map_.AddTensor(region_, At(0, MiB(1)), 0), Report::kFirst);
   EXPECT_EQ(map_.ExtentsIn(region_, region_.range()),

@@ -103,6 +103,7 @@ void SegmentTable::Tally(const Segment& segment, bool present) {
   } else if (!unbacked_.empty()) {
     unbacked_.erase(segment.range.address);
   }
+  any_unbacked_.store(!unbacked_.empty(), std::memory_order_relaxed);
 }
 
 void SegmentTable::Edit(const Segment& segment, absl::FunctionRef<void(Segment&)> change) {
@@ -142,6 +143,7 @@ void SegmentTable::Remove(const Segment& segment) {
   CancelCopy(segment);
   Tally(segment, false);
   unbacked_.erase(segment.range.address);
+  any_unbacked_.store(!unbacked_.empty(), std::memory_order_relaxed);
   segments_.erase(segment.range.end());
   Wake();
 }

@@ -118,6 +118,7 @@ class SegmentTable {
   bool Any(absl::FunctionRef<bool(const Segment&)> test) const FOREFETCH_LOCKED;
   // The live segments that are empty.
   const absl::btree_set<CUdeviceptr>& unbacked() const FOREFETCH_LOCKED { return unbacked_; }
+  bool any_unbacked() const { return any_unbacked_.load(std::memory_order_relaxed); }
   const Segment* At(CUdeviceptr address) const FOREFETCH_LOCKED;
   // From the first segment to the last.
   Range Bounds() const FOREFETCH_LOCKED;
@@ -220,6 +221,7 @@ class SegmentTable {
 
   const Tick grace_;
   std::atomic<bool> any_unstreamable_ = false;
+  std::atomic<bool> any_unbacked_ = false;
 
   // By their ends.
   absl::btree_map<CUdeviceptr, std::unique_ptr<Segment>> segments_ ABSL_GUARDED_BY(mutex);
