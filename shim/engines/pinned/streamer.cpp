@@ -223,6 +223,8 @@ bool Streamer::EvictFor(Bytes wanted) {
         false);
     if (victim == nullptr) return table_.in_flight() > 0 || table_.Freeing() > 0;
     table_.RequestEviction(*victim);
+    // The improviser makes room for new scratch memory, but a plan knows nothing of it.
+    if (under_plan_) table_.NoteDisplaced(*victim);
     // A streamed segment is in the way only for now, and is fetched again in its turn.
     if (victim->outlook.due() > table_.now() && victim->outlook.due() < kNever &&
         victim->placement && (victim->planned || !victim->dead()) && !victim->belongs_far())

@@ -85,6 +85,7 @@ struct Segment {
   int waiters = 0;  // Calls that are about to.
   Mentions mentions;
   Outlook outlook;
+  Tick displaced_at = -kNever;  // When it last had to make room for a call that was waiting.
 
   bool departing = false;                    // The evictor has claimed it.
   bool evicting = false;                     // Asked to leave, and not yet unmapped.
