@@ -107,7 +107,10 @@ def main() -> int:
     arguments = _parse_arguments()
     # A run that is stopped still removes its saved models.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    names = [*arguments.only, *(case.workload for case in arguments.variant)]
+    comparisons = [paired.CASES[name] for name in dict.fromkeys(arguments.paired)]
+    # A budget follows from the resident run's footprint.
+    budgeted = [case for case in comparisons if case.oversubscription]
+    names = [*arguments.only, *(case.workload for case in arguments.variant + budgeted)]
     planned = cases.plan(
         list(dict.fromkeys(names)),
         peers=arguments.peers,
@@ -117,7 +120,6 @@ def main() -> int:
         variants=arguments.variant,
         most_steps=arguments.steps,
     )
-    comparisons = [paired.CASES[name] for name in dict.fromkeys(arguments.paired)]
     arguments.out.mkdir(parents=True, exist_ok=True)
     stem = arguments.out / arguments.name
     with (

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.cases import Case, Mode
+from bench.cases import TIGHT, Case, Mode
 from bench.floors import Result
 from bench.runner import Outcome
 
@@ -27,6 +27,7 @@ CASES = {
     ),
     "noise": Case("fits", "paired-noise", Mode.PLAIN, steps=90),
     "allocator": Case("train", "paired-allocator", Mode.ALLOCATOR, steps=36),
+    "tight": Case("decode", "paired-tight", Mode.PRELOAD, steps=48, oversubscription=TIGHT),
 }
 
 

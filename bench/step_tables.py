@@ -159,6 +159,9 @@ def _profiles(results: Results) -> str:
     return table([*titles, "Steps until steady, cold", "Warm"], rows)
 
 
+_PAIRED_TITLES = ["Case, in turns", "÷ plain PyTorch", "95% interval", "In total time", "Output"]
+
+
 def _paired_cells(result: Result) -> list[str]:
     span = "failed" if result["error"] else "{:.3f} to {:.3f}".format(*result["interval"])
     return [cell(result, "floor_ratio", 3), span, cell(result, "total_ratio", 3), output(result)]
@@ -176,9 +179,17 @@ def _overhead(results: Results) -> str:
             singles.append([title, cell(result, "step_ms"), ratio])
     tables = (
         (["Case", "Step, ms", "÷ plain PyTorch"], singles),
-        (["Case, in turns", "÷ plain PyTorch", "95% interval", "In total time", "Output"], pairs),
+        (_PAIRED_TITLES, pairs),
     )
     return "\n\n".join(table(titles, rows) for titles, rows in tables if rows) or NOT_MEASURED
+
+
+def _tight(results: Results) -> str:
+    case = paired.CASES["tight"]
+    if not (result := results.get((case.workload, case.variant))):
+        return NOT_MEASURED
+    title = f"`{case.workload}` at {case.oversubscription:g} times the budget"
+    return table(_PAIRED_TITLES, [[title, *_paired_cells(result)]])
 
 
 def _hardware(shown: list[Run]) -> str:
@@ -204,4 +215,5 @@ def blocks(shown: list[Run]) -> dict[str, str]:
         "sweep": _sweep(results),
         "profiles": _profiles(results),
         "overhead": _overhead(results),
+        "tight": _tight(results),
     }

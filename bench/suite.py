@@ -78,7 +78,9 @@ class Suite:
             for case in cases + comparisons:
                 if time.monotonic() - began > seconds:
                     console.print_skipped(case, "out of time")
-                elif case in comparisons:
+                elif case in comparisons and (
+                    not case.oversubscription or self._finished(case.workload, RESIDENT)
+                ):
                     self._compare(case)
                 elif case.needs and not self._finished(case.workload, case.needs):
                     console.print_skipped(case, f"{case.needs} did not finish")
@@ -173,14 +175,18 @@ class Suite:
         request = self._request(replace(case, steps=steps))
         return self._ask(_worker_for(case), f"{case.workload}.rehearsal", request)
 
+    def _budget(self, case: Case) -> int | None:
+        resident = self._results.get((case.workload, RESIDENT))
+        if not (resident and case.oversubscription):
+            return None
+        granules = int(resident["footprint"] / case.oversubscription) // _BUDGET_GRANULE
+        return granules * _BUDGET_GRANULE
+
     def _run_case(self, case: Case) -> None:
         began = time.monotonic()
         resident = self._results.get((case.workload, RESIDENT))
-        budget = overflow = None
-        if resident and case.oversubscription:
-            granules = int(resident["footprint"] / case.oversubscription) // _BUDGET_GRANULE
-            budget = granules * _BUDGET_GRANULE
-            overflow = resident["footprint"] - budget
+        budget = self._budget(case)
+        overflow = resident["footprint"] - budget if resident and budget is not None else None
         request = self._request(case, budget) | {"overflow": overflow}
         rehearsal = self._rehearse(case) if case.variant == RESIDENT else None
         if rehearsal and not rehearsal.all("done"):
@@ -210,7 +216,7 @@ class Suite:
             pairs.append(self._run_pair(case, start))
             if pairs[-1].error:
                 break
-        result = paired.summarize(case, pairs)
+        result = paired.summarize(case, pairs) | {"gpu_budget": self._budget(case)}
         self._save(result, began)
         console.print_comparison(result, pairs[-1].plain.log, pairs[-1].tested.log)
 
@@ -226,7 +232,8 @@ class Suite:
         }
 
         def run(side: Case, role: str) -> Outcome:
-            request = self._request(side) | {"turns": shared | {"first": role == "plain"}}
+            request = self._request(side, self._budget(side))
+            request["turns"] = shared | {"first": role == "plain"}
             return self._ask(_worker_for(side), f"{name}.{role}", request)
 
         with ThreadPoolExecutor(2) as threads:

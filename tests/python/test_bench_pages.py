@@ -126,6 +126,12 @@ def test_a_paired_comparison_replaces_the_single_run(docs):
     assert "pluggable allocator | failed | failed | failed | failed |" in page
 
 
+def test_decoding_in_turns_under_a_budget_has_a_table_of_its_own(docs):
+    pair = row("decode", "paired-tight", floor_ratio=1.25, interval=[1.125, 1.5], total_ratio=1.375)
+    page = chart(docs, results_file(docs, [row("decode"), pair]))
+    assert "1.1 times the budget | 1.250 | 1.125 to 1.500 | 1.375 | identical |" in page
+
+
 def test_a_table_with_no_rows_says_that_nothing_was_measured(docs):
     page = chart(docs, results_file(docs, [row("decode")]))
     for name in ("jobs", "targets", "loading", "peers", "sweep", "starts", "profiles", "overhead"):

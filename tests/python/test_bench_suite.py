@@ -109,6 +109,15 @@ def test_fresh_pairs_alternate_once_both_are_warm(sim, bench, name):
         assert list(map(len, row[side])) == [len(timed)] * paired.STARTS
 
 
+def test_a_pair_under_a_budget_takes_it_from_a_resident_run(sim, bench):
+    bench("--only", "none", "--quick", "--paired", "tight")
+    row = results(sim)["paired-tight"]
+    assert row["identical"]
+    assert row["gpu_budget"] == pytest.approx(300 << 20, rel=0.01)
+    budgets = (sim.folder / "steps.budgets").read_text().split()[-2 * paired.STARTS :]
+    assert sorted(budgets) == sorted([str(row["gpu_budget"]), "None"] * paired.STARTS)
+
+
 def test_a_crash_ends_its_partner_and_gives_no_ratio(sim, bench):
     result = bench("--only", "none", "--paired", "allocator", "--env", "FAULT=crash", check=False)
     assert result.returncode == 1

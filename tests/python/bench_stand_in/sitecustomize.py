@@ -1,7 +1,8 @@
 """Replaces PyTorch and the models under `python -m bench --tiny`, and leaves the harness as it is.
 
 A step appends its process's id to the file named by STEPS. Files beside it list the folders of
-saved models and of each case's library. FAULT spoils the processes that have it.
+saved models and of each case's library, and `decode`'s budgets. FAULT spoils the processes that
+have it.
 """
 
 import importlib.metadata
@@ -35,6 +36,13 @@ def _workload(job):
         job.on_step(_tensor(f"{step} {fault}"))
 
 
+def _large(job):
+    job.traffic.shared_bytes = 330 << 20
+    with open(os.environ["STEPS"] + ".budgets", "a") as budgets:
+        print(os.environ.get("FOREFETCH_GPU_BUDGET"), file=budgets)
+    _workload(job)
+
+
 def _save(job):
     if os.environ.get("FAULT") == "full disk":
         sys.exit("no space left")
@@ -59,6 +67,7 @@ sys.modules["bench.workloads"] = SimpleNamespace(
     __path__=[os.path.join(os.environ["CHECKOUT"], "bench/workloads")],
     WORKLOADS={
         "fits": _workload,
+        "decode": _large,
         "train": _workload,
         "pretrained": _load,
         "pretrained-decode": _load,
