@@ -164,7 +164,7 @@ bool Improviser::ReadsDensely(Unit& unit, const Use& use, std::span<const Use> l
   if (unit.placement != Placement::kFar || IsSparse(unit)) return false;
   // The same tensor of the other layers is about to be read in the same way. But a unit that is
   // far only for its neighbour's sake says nothing of them.
-  const bool telling = MostlyFar(launch, use.far_key().second);
+  const bool telling = use.far_key().second == unit.extent && MostlyFar(launch, unit.extent);
   for (auto& [id, other] : units_) {
     if (other.placement != Placement::kFar || other.extent != unit.extent) continue;
     if (!telling && &other != &unit) continue;

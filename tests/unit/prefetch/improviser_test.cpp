@@ -85,6 +85,7 @@ class ImproviserTest : public ::testing::Test {
   Improviser improviser_{[this](std::span<const UnitId> ids) {
     Census census{.standings = {}, .far_times = {{{kLookUp, kTableUnits * kUnit}, 1e3}}};
     census.far_times[{kProduct, kTableUnits * kUnit}] = 1e8;
+    census.far_times[{kProduct, kUnit}] = 1e7;
     for (const UnitId id : ids) census.standings.push_back(standings_[id]);
     return census;
   }};
@@ -106,6 +107,15 @@ TEST_F(ImproviserTest, ADenseNeighbourOfTheSameSizeLeavesATableFar) {
   Layers(kShared + kTableUnits, kUnits);
   ASSERT_TRUE(IsFar(Id(kShared)));
   Launch(kProduct, kShared, kTableUnits);
+  for (int i = 0; i < kTableUnits; ++i) EXPECT_EQ(IsFar(Id(i)), i != kShared) << i;
+}
+
+TEST_F(ImproviserTest, SoDoesASmallNeighbour) {
+  constexpr int kShared = kTableUnits - 1;
+  Launch(kLookUp, 0, kTableUnits);
+  Layers(kTableUnits, kUnits);
+  ASSERT_TRUE(IsFar(Id(kShared)));
+  Launch(kProduct, kShared);
   for (int i = 0; i < kTableUnits; ++i) EXPECT_EQ(IsFar(Id(i)), i != kShared) << i;
 }
 

@@ -9,8 +9,6 @@ namespace {
 
 // A stream that has gone quiet never launches its grace. This many launches elsewhere do instead.
 constexpr Tick kQuietGrace = 64;
-// A few layers' worth.
-constexpr Tick kLaunchesSpared = 256;
 constexpr int kMostWastedCopies = 2;
 
 }  // namespace
@@ -54,15 +52,12 @@ bool SegmentTable::PastGrace(const Segment& segment) const {
 const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> eligible,
                                     bool prefer_large) const {
   const Segment* victim = nullptr;
-  std::tuple<bool, bool, bool, double, tracer::AllocationId> best;
+  std::tuple<bool, bool, double, tracer::AllocationId> best;
   for (const auto& [end, segment] : segments_) {
     if (!segment->displaceable() || !eligible(*segment)) continue;
-    // Scratch memory that takes turns in too little room would otherwise cross in every layer.
-    const bool came_back = now_ - segment->displaced_at < kLaunchesSpared &&
-                           segment->outlook.last_use() > segment->displaced_at;
     // Dead memory goes first, unless the plan expects the allocator to hand it out again. Then goes
     // what was to leave anyway, since it has its host memory.
-    const std::tuple rank(!came_back, segment->dead() && !segment->planned, segment->offloaded(),
+    const std::tuple rank(segment->dead() && !segment->planned, segment->offloaded(),
                           static_cast<double>(segment->outlook.Distance(now_) + 1) *
                               (prefer_large ? static_cast<double>(segment->extent_size) : 1),
                           ~segment->place.allocation);
