@@ -31,6 +31,8 @@ class Horizon {
 
   // Asks for the present moment to be seen to pass, without anyone waiting.
   void Watch() { watched_ = true; }
+  // Whether the next `Advance` may move it.
+  bool fenced() const { return fence_.has_value(); }
   // Call it after each launch. Returns whether the horizon has moved.
   bool Advance(Tick tick, const RecordFence& record, absl::Mutex& mutex)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);

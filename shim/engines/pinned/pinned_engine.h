@@ -104,7 +104,7 @@ class PinnedEngine final : public DeviceEngine {
   Pinner pinner_{setup_.context, table_, tiers_};
   Streamer streamer_{setup_, table_, tiers_, placer_, pinner_, search_};
 
-  std::atomic<bool> measuring_ = false;  // The latest launch began or joined a far measurement.
+  std::atomic<bool> follows_up_ = false;  // The next launch goes on with what the latest began.
   Pressure pressure_ ABSL_GUARDED_BY(table_.mutex);
   bool launches_seen_ ABSL_GUARDED_BY(table_.mutex) = false;
   bool bulky_noted_ ABSL_GUARDED_BY(table_.mutex) = false;

@@ -48,14 +48,15 @@ void PinnedEngine::Release(const Work& work) {
   table_.BeginLaunch(work.tick);  // It may have had no Acquire.
   table_.EndLaunch(work);
   promoter_.AfterLaunch(work);
-  measuring_.store(promoter_.measuring(), std::memory_order_relaxed);
   if (table_.capturing()) return;
   table_.FenceEvictions();
   if (table_.horizon().Advance(table_.now(), setup_.fence, table_.mutex)) Sweep(false);
+  // A sweep leaves addresses on the stack, which only the slow path wipes.
+  follows_up_.store(promoter_.measuring() || table_.horizon().fenced(), std::memory_order_relaxed);
 }
 
 bool PinnedEngine::AwaitsLaunch() const {
-  return table_.any_unbacked() || measuring_.load(std::memory_order_relaxed);
+  return table_.any_unbacked() || follows_up_.load(std::memory_order_relaxed);
 }
 
 CUresult PinnedEngine::Secure(const Segment& segment, const Work& work) {
