@@ -8,6 +8,9 @@ namespace forefetch::pinned {
 
 namespace {
 
+// For several of the largest segments.
+constexpr Bytes kAmpleHostRoom = MiB(512);
+
 Bytes FreeDeviceBytes() {
   std::size_t free = 0;
   std::size_t total = 0;
@@ -208,6 +211,23 @@ void Streamer::Vacate(Bytes wanted) {
   }
 }
 
+// Scratch memory that takes turns in too little room would cross the link in every layer. What
+// leaves in its place may need host memory, and stays for good if there is none.
+const Segment* Streamer::ChooseVictim() const {
+  const auto choose = [&](bool spare_scratch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
+    return table_.Victim(
+        [&](const Segment& other) {
+          table_.mutex.AssertHeld();
+          return other.may_leave() && !other.evicting && table_.PastGrace(other) &&
+                 !(spare_scratch && table_.CameBack(other));
+        },
+        false);
+  };
+  const bool host_has_room = tiers_.host.obtainable() >= tiers_.host.used() + kAmpleHostRoom;
+  const Segment* victim = host_has_room ? choose(true) : nullptr;
+  return victim != nullptr ? victim : choose(false);
+}
+
 // Sees to it that the evictions under way leave that much room. False if none can.
 bool Streamer::EvictFor(Bytes wanted) {
   if (table_.holds() > 0) return true;
@@ -215,12 +235,7 @@ bool Streamer::EvictFor(Bytes wanted) {
     table_.FenceEvictions();
     if (tiers_.card.used() + wanted + table_.earmarked() <= tiers_.card.limit() + table_.Freeing())
       return true;
-    const Segment* victim = table_.Victim(
-        [&](const Segment& other) {
-          table_.mutex.AssertHeld();
-          return other.may_leave() && !other.evicting && table_.PastGrace(other);
-        },
-        false);
+    const Segment* victim = ChooseVictim();
     if (victim == nullptr) return table_.in_flight() > 0 || table_.Freeing() > 0;
     table_.RequestEviction(*victim);
     // The improviser makes room for new scratch memory, but a plan knows nothing of it.

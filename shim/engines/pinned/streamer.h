@@ -57,6 +57,7 @@ class Streamer {
   bool IsMisplaced(const Segment& segment) const;
   // False if no move came in all that time.
   bool AwaitMove() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  const Segment* ChooseVictim() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool EvictFor(Bytes wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
 
   const EngineSetup& setup_;

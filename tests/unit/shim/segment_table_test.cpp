@@ -354,25 +354,19 @@ class SegmentTableTest : public testing::TestWithParam<int> {
   int fetches_ = 0;
 };
 
-TEST(VictimTest, OneThatCameBackIsTakenLastForAWhile) {
+TEST(VictimTest, HasComeBackForAWhileOnceItIsUsedAgain) {
   SegmentTable table(0);
   const absl::MutexLock lock(&table.mutex);
-  const Region region{1, {2 * kSegment}, kBase};
-  const Segments segments = table.Add(region, nullptr, kSegment, false);
-  for (const Segment* segment : segments)
-    SegmentTable::Claim(table, *segment).contents() = ContentsFor(State::kResident, kSegment);
-  const auto victim_at = [&](Tick tick) {
-    table.mutex.AssertHeld();
-    table.BeginLaunch(tick);
-    return table.Victim([](const Segment& /*segment*/) { return true; }, false);
-  };
-  table.Place(*segments[0], Placement::kStreamed, true);
-  ASSERT_EQ(victim_at(10), segments[0]);
-  table.NoteDisplaced(*segments[0]);
-  EXPECT_EQ(victim_at(20), segments[0]);
-  SegmentTable::Lease(table).Reserve({region.id, segments[0]->range}, kNever);
-  EXPECT_EQ(victim_at(30), segments[1]);
-  EXPECT_EQ(victim_at(1000), segments[0]);
+  const Region region{1, {kSegment}, kBase};
+  const Segment& segment = *table.Add(region, nullptr, kSegment, false).front();
+  table.BeginLaunch(10);
+  table.NoteDisplaced(segment);
+  table.BeginLaunch(20);
+  EXPECT_FALSE(table.CameBack(segment));
+  SegmentTable::Lease(table).Reserve(region.span(), kNever);
+  EXPECT_TRUE(table.CameBack(segment));
+  table.BeginLaunch(1000);
+  EXPECT_FALSE(table.CameBack(segment));
 }
 
 TEST_P(SegmentTableTest, AgreesWithASimpleModel) {

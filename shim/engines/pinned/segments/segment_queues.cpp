@@ -9,6 +9,8 @@ namespace {
 
 // A stream that has gone quiet never launches its grace. This many launches elsewhere do instead.
 constexpr Tick kQuietGrace = 64;
+// A few layers' worth.
+constexpr Tick kLaunchesSpared = 256;
 constexpr int kMostWastedCopies = 2;
 
 }  // namespace
@@ -66,6 +68,11 @@ const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> elig
     best = rank;
   }
   return victim;
+}
+
+bool SegmentTable::CameBack(const Segment& segment) const {
+  return now_ - segment.displaced_at < kLaunchesSpared &&
+         segment.outlook.last_use() > segment.displaced_at;
 }
 
 void SegmentTable::RequestEviction(const Segment& segment) {

@@ -165,8 +165,9 @@ class SegmentTable {
   // Among the unused resident segments that `eligible` accepts, the one that is needed last.
   const Segment* Victim(absl::FunctionRef<bool(const Segment&)> eligible,
                         bool prefer_large) const FOREFETCH_LOCKED;
-  // If the victim is soon used again, `Victim` takes it last for a while.
   void NoteDisplaced(const Segment& victim) FOREFETCH_LOCKED { Own(victim).displaced_at = now_; }
+  // Whether it was displaced a moment ago, and has been used since.
+  bool CameBack(const Segment& segment) const FOREFETCH_LOCKED;
   void RequestEviction(const Segment& segment) FOREFETCH_LOCKED;
   void CancelEviction(const Segment& segment) FOREFETCH_LOCKED;
   // Hands the evictor the segments whose grace is over. Records events in the program's streams.
