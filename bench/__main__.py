@@ -108,9 +108,8 @@ def main() -> int:
     # A run that is stopped still removes its saved models.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     comparisons = [paired.CASES[name] for name in dict.fromkeys(arguments.paired)]
-    # A budget follows from the resident run's footprint.
-    budgeted = [case for case in comparisons if case.oversubscription]
-    names = [*arguments.only, *(case.workload for case in arguments.variant + budgeted)]
+    dependent = [case for case in arguments.variant + comparisons if case.needs]
+    names = [*arguments.only, *(case.workload for case in dependent)]
     planned = cases.plan(
         list(dict.fromkeys(names)),
         peers=arguments.peers,

@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from bench.cases import TIGHT, Case, Mode
 from bench.floors import Result
@@ -17,16 +18,20 @@ STARTS = 5
 WARM_UP_STEPS = 4
 _STUDENTS_T = 2.776  # For a 95% interval of the mean of STARTS values.
 
+# A pair brings its own plain process.
+_alone = partial(Case, needs=None)
+
 # Each takes about a minute in all.
 CASES = {
-    "preload": Case("fits", "paired-preload", Mode.PRELOAD, steps=90),
-    "stopped": Case("fits", "paired-stopped", Mode.PRELOAD, steps=90, record_briefly=True),
-    "cupti": Case("fits", "paired-cupti", Mode.PLAIN, steps=90, cupti_briefly=True),
-    "stopped-prefill": Case(
+    "preload": _alone("fits", "paired-preload", Mode.PRELOAD, steps=90),
+    "stopped": _alone("fits", "paired-stopped", Mode.PRELOAD, steps=90, record_briefly=True),
+    "cupti": _alone("fits", "paired-cupti", Mode.PLAIN, steps=90, cupti_briefly=True),
+    "stopped-prefill": _alone(
         "prefill", "paired-stopped", Mode.PRELOAD, steps=12, record_briefly=True
     ),
-    "noise": Case("fits", "paired-noise", Mode.PLAIN, steps=90),
-    "allocator": Case("train", "paired-allocator", Mode.ALLOCATOR, steps=36),
+    "noise": _alone("fits", "paired-noise", Mode.PLAIN, steps=90),
+    "allocator": _alone("train", "paired-allocator", Mode.ALLOCATOR, steps=36),
+    # Its budget follows from the resident run's footprint.
     "tight": Case("decode", "paired-tight", Mode.PRELOAD, steps=48, oversubscription=TIGHT),
 }
 

@@ -78,12 +78,10 @@ class Suite:
             for case in cases + comparisons:
                 if time.monotonic() - began > seconds:
                     console.print_skipped(case, "out of time")
-                elif case in comparisons and (
-                    not case.oversubscription or self._finished(case.workload, RESIDENT)
-                ):
-                    self._compare(case)
                 elif case.needs and not self._finished(case.workload, case.needs):
                     console.print_skipped(case, f"{case.needs} did not finish")
+                elif case in comparisons:
+                    self._compare(case)
                 elif (model := WORKLOADS[case.workload].saved_model) and not self._save_model(
                     model
                 ):
