@@ -215,7 +215,10 @@ void ChunkStore::Give(std::span<const Chunk> chunks) {
 void ChunkStore::Trim(Bytes keep) {
   while (true) {
     const Bytes excess = Minus(held_, std::min<Bytes>(limit_, used_ + keep));
-    if (excess == 0 || !DestroyIdle(excess)) return;
+    if (excess == 0) return;
+    // A chunk that is being destroyed is held but not idle, so a taker would find no room.
+    const absl::MutexLock lock(&creating_);
+    if (!DestroyIdle(excess)) return;
   }
 }
 

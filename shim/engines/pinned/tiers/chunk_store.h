@@ -38,9 +38,9 @@ class ChunkStore {
   // Moves a copy's bytes out of its registered chunks. On failure it is still a whole copy.
   CUresult MakeMappable(Backing& copy) ABSL_LOCKS_EXCLUDED(mutex_);
   // Returns idle chunks to the driver until no more than `keep` bytes are idle or over the limit.
-  void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Trim(Bytes keep) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
   // The same, but it keeps about as much as the program has been seen to ask for again.
-  void TrimIdle() ABSL_LOCKS_EXCLUDED(mutex_);
+  void TrimIdle() ABSL_LOCKS_EXCLUDED(creating_, mutex_);
   // The program has freed a model, so what it asked for before says nothing of what comes.
   void ForgetDemand() ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -76,7 +76,8 @@ class ChunkStore {
   std::optional<Chunk> PopIdle(Bytes size, Purpose purpose) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void PushIdle(const Chunk& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Destroys an idle chunk, of about `wanted` bytes if there is one.
-  bool DestroyIdle(Bytes wanted) ABSL_LOCKS_EXCLUDED(mutex_);
+  bool DestroyIdle(Bytes wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(creating_)
+      ABSL_LOCKS_EXCLUDED(mutex_);
   bool Charge(Bytes size);
   void Refund(Bytes size);
   std::optional<Chunk> Create(Bytes size);

@@ -1,0 +1,56 @@
+#include "shim/engines/pinned/tiers/chunk_store.h"
+
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "base/driver.h"
+
+namespace forefetch::pinned {
+namespace {
+
+constexpr Bytes kLimit = MiB(8);
+
+class ChunkStoreTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_NE(DriverSymbol("simgpuGetCounter"), nullptr) << "ctest runs this test on simgpu";
+    ASSERT_EQ(Cuda().Init(0), CUDA_SUCCESS);
+    ASSERT_EQ(Cuda().DevicePrimaryCtxRetain(&context_, 0), CUDA_SUCCESS);
+    current_.emplace(context_);
+  }
+
+  // Takes the whole limit again and again, while another thread destroys whatever is idle.
+  int RefusalsWhileTrimmed(ChunkStore& store) {
+    const std::jthread trimmer([&](const std::stop_token& stop) {
+      const ScopedContext current(context_);
+      while (!stop.stop_requested()) store.Trim(0);
+    });
+    int refusals = 0;
+    for (int round = 0; round < 1000; ++round) {
+      const std::optional<Backing> chunks = store.Take(kLimit, Purpose::kBacking);
+      if (chunks) store.Give(*chunks);
+      refusals += chunks ? 0 : 1;
+      std::this_thread::yield();
+    }
+    return refusals;
+  }
+
+  CUcontext context_ = nullptr;
+  std::optional<ScopedContext> current_;
+};
+
+TEST_F(ChunkStoreTest, DeviceMemoryThatIsBeingTrimmedCanBeTaken) {
+  ChunkStore card(0, nullptr);
+  card.set_limit(kLimit);
+  EXPECT_EQ(RefusalsWhileTrimmed(card), 0);
+}
+
+TEST_F(ChunkStoreTest, HostMemoryThatIsBeingTrimmedCanBeTaken) {
+  HostLedger ledger(kLimit);
+  ChunkStore host(0, &ledger);
+  EXPECT_EQ(RefusalsWhileTrimmed(host), 0);
+}
+
+}  // namespace
+}  // namespace forefetch::pinned
