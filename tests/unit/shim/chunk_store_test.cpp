@@ -28,7 +28,8 @@ class ChunkStoreTest : public testing::Test {
     });
     int refusals = 0;
     for (int round = 0; round < 1000; ++round) {
-      const std::optional<Backing> chunks = store.Take(kLimit, Purpose::kBacking);
+      EXPECT_TRUE(store.Reserve(kLimit));
+      const std::optional<Backing> chunks = store.TakeReserved(kLimit, Purpose::kBacking);
       if (chunks) store.Give(*chunks);
       refusals += chunks ? 0 : 1;
       std::this_thread::yield();

@@ -42,7 +42,7 @@ Mover::Outcome Fetcher::Begin() {
   Claim failed = std::move(transfer.claim);
   transfers_.pop_back();
   if (failed.contents().backing.empty() && tiers.card.room() < segment->size()) {
-    table.RequestFetch(*segment, due);  // An allocation has just taken the room.
+    table.RequestFetch(*segment, due);  // The limit has just been lowered.
   } else {
     ReadFarInstead(std::move(failed));
   }

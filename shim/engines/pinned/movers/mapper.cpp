@@ -7,8 +7,11 @@ namespace forefetch::pinned {
 
 std::optional<Backing> Mapper::Take(Tier tier, Bytes size, Purpose purpose) const {
   table_.mutex.AssertHeld();
+  ChunkStore& store = tiers_[tier];
   while (true) {
-    auto chunks = WhileUnlocked(table_.mutex, [&] { return tiers_[tier].Take(size, purpose); });
+    // Before letting go of the lock, so that no other thread takes the room that the caller saw.
+    if (!store.Reserve(size)) return std::nullopt;
+    auto chunks = WhileUnlocked(table_.mutex, [&] { return store.TakeReserved(size, purpose); });
     if (chunks || tier == Tier::kCard) return chunks;
     const Segment* spare = nullptr;
     const bool found = table_.Any([&](const Segment& segment) {

@@ -87,8 +87,9 @@ Bytes ChunkStore::AddIdle(Backing& chunks, Bytes whole, Bytes rest, Purpose purp
   return rest;
 }
 
-std::optional<Backing> ChunkStore::Take(Bytes size, Purpose purpose) {
-  if (!AddWithin(used_, size, limit_)) return std::nullopt;
+bool ChunkStore::Reserve(Bytes size) { return AddWithin(used_, size, limit_); }
+
+std::optional<Backing> ChunkStore::TakeReserved(Bytes size, Purpose purpose) {
   Backing chunks;
   Bytes rest = AddIdle(chunks, size, size, purpose);
   if (rest == 0) return chunks;
@@ -116,7 +117,7 @@ std::optional<Backing> ChunkStore::Take(Bytes size, Purpose purpose) {
 }
 
 std::optional<Backing> ChunkStore::TakeIdle(Bytes size) {
-  if (Lacking(size) > 0 || !AddWithin(used_, size, limit_)) return std::nullopt;
+  if (Lacking(size) > 0 || !Reserve(size)) return std::nullopt;
   Backing chunks;
   const Bytes rest = AddIdle(chunks, size, size, Purpose::kCopy);
   if (rest == 0) return chunks;

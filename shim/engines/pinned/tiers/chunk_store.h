@@ -30,8 +30,11 @@ class ChunkStore {
   ChunkStore& operator=(const ChunkStore&) = delete;
   ~ChunkStore() { Trim(0); }
 
-  // Nothing if the limit, the ledger or the driver refuses.
-  std::optional<Backing> Take(Bytes size, Purpose purpose) ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  // Counts that much as used, if the limit allows. It never waits, so any lock may be held.
+  [[nodiscard]] bool Reserve(Bytes size);
+  // The chunks for a reservation. If the ledger or the driver refuses, the reservation ends.
+  std::optional<Backing> TakeReserved(Bytes size, Purpose purpose)
+      ABSL_LOCKS_EXCLUDED(creating_, mutex_);
   // For a copy, if no chunk has to be made for it.
   std::optional<Backing> TakeIdle(Bytes size) ABSL_LOCKS_EXCLUDED(mutex_);
   void Give(std::span<const Chunk> chunks) ABSL_LOCKS_EXCLUDED(mutex_);
