@@ -82,9 +82,14 @@ void LetOtherThreadsCatchUp() {
   for (int quiet = 0; quiet < kQuietRounds && Clock::now() < deadline &&
                       static_cast<Nanos>(sim.stats.simulated_ns) < thread.clock;) {
     const std::uint32_t calls = sim.calls_begun;
+    std::vector<pid_t> waiting;  // Each device has a thread that pins, and none waits for another.
+    for (const Thread& other : sim.threads) {
+      if (other.ahead) waiting.push_back(other.id);
+    }
     sim.mutex.unlock();
     usleep(50);
-    const bool asleep = sim.calls_in_progress == 1 && TakeCensus({thread.id}).awake == 0;
+    const bool asleep =
+        sim.calls_in_progress == std::ssize(waiting) && TakeCensus(waiting).awake == 0;
     quiet = asleep && calls == sim.calls_begun ? quiet + 1 : 0;
     sim.mutex.lock();
   }
