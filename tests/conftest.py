@@ -78,6 +78,8 @@ class Simulator:
             "LD_LIBRARY_PATH": str(BUILD / "sim"),
             "SIMGPU_MEMORY": memory,
             "SIMGPU_STATS": str(self._stats),
+            # On a busy machine the learner can be kept waiting for longer than a short job lasts.
+            "SIMGPU_SETTLE_MS": "2000",
             "ASAN_OPTIONS": "verify_asan_link_order=0",
             # By default each program would sleep for a second at exit, to let its threads race.
             "TSAN_OPTIONS": "halt_on_error=1 atexit_sleep_ms=100 "

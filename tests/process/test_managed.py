@@ -147,5 +147,7 @@ def test_a_foreign_profile_is_named_and_set_aside(sim, engine, program, mib, rea
 def test_arguments_are_read_whichever_error_ends_a_kernels_parameters(sim, engine):
     env = {"SIMGPU_PARAM_END_ERROR": 400, "SIMGPU_CUPTI_TAKEN": 1}
     run = sim.run(*model("layers", 4, 192), options=("--engine", engine), memory="128MiB", env=env)
-    assert run.summary["replay"]
-    assert run.summary["streamed_bytes"] >= 32 * MIB
+    assert run.stdout == sim.plain(*model("layers", 4, 192)).stdout
+    assert "cannot read a kernel's arguments" not in run.stderr
+    # Without faults, only arguments can say what to fetch.
+    assert run.summary["bytes_to_gpu"] > 0
