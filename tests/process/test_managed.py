@@ -151,3 +151,5 @@ def test_arguments_are_read_whichever_error_ends_a_kernels_parameters(sim, engin
     assert "cannot read a kernel's arguments" not in run.stderr
     # Without faults, only arguments can say what to fetch.
     assert run.summary["bytes_to_gpu"] > 0
+    assert run.summary["replay"]
+    assert run.summary["streamed_bytes"] >= 32 * MIB
