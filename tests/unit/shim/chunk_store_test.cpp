@@ -5,21 +5,15 @@
 #include <thread>
 
 #include "base/driver.h"
+#include "tests/unit/shim/simgpu_fixture.h"
 
 namespace forefetch::pinned {
 namespace {
 
 constexpr Bytes kLimit = MiB(8);
 
-class ChunkStoreTest : public testing::Test {
+class ChunkStoreTest : public SimgpuTest {
  protected:
-  void SetUp() override {
-    ASSERT_NE(DriverSymbol("simgpuGetCounter"), nullptr) << "ctest runs this test on simgpu";
-    ASSERT_EQ(Cuda().Init(0), CUDA_SUCCESS);
-    ASSERT_EQ(Cuda().DevicePrimaryCtxRetain(&context_, 0), CUDA_SUCCESS);
-    current_.emplace(context_);
-  }
-
   // Takes the whole limit again and again, while another thread destroys whatever is idle.
   int RefusalsWhileTrimmed(ChunkStore& store) {
     const std::jthread trimmer([&](const std::stop_token& stop) {
@@ -36,9 +30,6 @@ class ChunkStoreTest : public testing::Test {
     }
     return refusals;
   }
-
-  CUcontext context_ = nullptr;
-  std::optional<ScopedContext> current_;
 };
 
 TEST_F(ChunkStoreTest, DeviceMemoryThatIsBeingTrimmedCanBeTaken) {

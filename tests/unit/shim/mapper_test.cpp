@@ -6,20 +6,18 @@
 #include <thread>
 
 #include "base/driver.h"
+#include "tests/unit/shim/simgpu_fixture.h"
 
 namespace forefetch::pinned {
 namespace {
 
 constexpr Bytes kLimit = MiB(8);
 
+using MapperTest = SimgpuTest;
+
 // The fetcher takes a refusal for the driver's failure, so it must not be one of two threads that
 // both saw the same room.
-TEST(MapperTest, RoomSeenUnderTheTablesLockCanBeTaken) {
-  ASSERT_NE(DriverSymbol("simgpuGetCounter"), nullptr) << "ctest runs this test on simgpu";
-  ASSERT_EQ(Cuda().Init(0), CUDA_SUCCESS);
-  CUcontext context = nullptr;
-  ASSERT_EQ(Cuda().DevicePrimaryCtxRetain(&context, 0), CUDA_SUCCESS);
-  const ScopedContext current(context);
+TEST_F(MapperTest, RoomSeenUnderTheTablesLockCanBeTaken) {
   HostLedger ledger(0);
   Tiers tiers(0, ledger);
   tiers.card.set_limit(kLimit);
@@ -29,7 +27,7 @@ TEST(MapperTest, RoomSeenUnderTheTablesLockCanBeTaken) {
   std::atomic<int> taken = 0;
   std::atomic<int> refused = 0;
   const auto compete = [&] {
-    const ScopedContext own(context);
+    const ScopedContext own(context_);
     while (taken + refused < 200'000) {
       const absl::MutexLock lock(&table.mutex);
       if (tiers.card.room() < kLimit) continue;

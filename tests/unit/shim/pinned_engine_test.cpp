@@ -7,21 +7,15 @@
 
 #include "absl/time/clock.h"
 #include "base/counters.h"
+#include "tests/unit/shim/simgpu_fixture.h"
 
 namespace forefetch::pinned {
 namespace {
 
 constexpr Bytes kBlock = MiB(8);
 
-class PinnedEngineTest : public testing::Test {
+class PinnedEngineTest : public SimgpuTest {
  protected:
-  void SetUp() override {
-    ASSERT_NE(DriverSymbol("simgpuGetCounter"), nullptr) << "ctest runs this test on simgpu";
-    ASSERT_EQ(Cuda().Init(0), CUDA_SUCCESS);
-    ASSERT_EQ(Cuda().DevicePrimaryCtxRetain(&context_, 0), CUDA_SUCCESS);
-    current_.emplace(context_);
-  }
-
   void Start(Bytes host_budget) {
     ledger_ = std::make_unique<HostLedger>(host_budget);
     const EngineSetup setup{
@@ -52,8 +46,6 @@ class PinnedEngineTest : public testing::Test {
                      .hints = {{Move::Kind::kEvict, region.span(), kNever}}});
   }
 
-  CUcontext context_ = nullptr;
-  std::optional<ScopedContext> current_;
   std::unique_ptr<HostLedger> ledger_;
   std::unique_ptr<PinnedEngine> engine_;
   tracer::AllocationId next_id_ = 0;

@@ -8,6 +8,8 @@
 #include <map>
 #include <random>
 
+#include "tests/unit/shim/simgpu_fixture.h"
+
 namespace forefetch::pinned {
 namespace {
 
@@ -42,16 +44,8 @@ Contents ContentsFor(State state, Bytes size) {
   return {.backing = chunks(state == State::kFar), .mapped = true};
 }
 
-class SegmentTableTest : public testing::TestWithParam<int> {
+class SegmentTableTest : public SimgpuTest, public testing::WithParamInterface<int> {
  protected:
-  void SetUp() override {
-    ASSERT_NE(DriverSymbol("simgpuGetCounter"), nullptr) << "ctest runs this test on simgpu";
-    CUcontext context = nullptr;
-    ASSERT_EQ(Cuda().Init(0), CUDA_SUCCESS);
-    ASSERT_EQ(Cuda().DevicePrimaryCtxRetain(&context, 0), CUDA_SUCCESS);
-    current_.emplace(context);
-  }
-
   void TearDown() override {
     const absl::MutexLock lock(&table_.mutex);
     while (!launches_.empty()) EndLaunch();
@@ -339,7 +333,6 @@ class SegmentTableTest : public testing::TestWithParam<int> {
     EXPECT_EQ(chosen.second.dead(), any_dead);
   }
 
-  std::optional<ScopedContext> current_;
   std::mt19937_64 random_{static_cast<std::uint64_t>(GetParam())};
   SegmentTable table_{0};
   std::map<CUdeviceptr, Model> models_;
