@@ -10,7 +10,7 @@ compile = cmake --build $(1) --parallel $(JOBS) $(2)
 run_tests = ctest --test-dir $(1) --parallel $(JOBS) --output-on-failure --no-tests=error && \
   FOREFETCH_BUILD=$(1) .venv/bin/pytest -q -n $(JOBS) --dist worksteal $(2) $(PYTEST_FLAGS)
 
-.PHONY: all demo test test-address test-thread lint format gpu-build clean
+.PHONY: all demo test test-address test-thread lint format ptx gpu-build clean
 
 # The command, the library and simgpu.
 all:
@@ -48,14 +48,20 @@ format:
 	git ls-files -z '*.h' '*.c' '*.cpp' '*.cu' | xargs -0 clang-format-19 -i
 	.venv/bin/ruff format
 
+# After a change to the codec's kernels or format.
+ptx:
+	@scripts/setup lint
+	scripts/ptx
+
 # A small stripped tree with no managed-memory call in it, for GPUs that forbid them.
 gpu-build:
 	@scripts/setup build
 	$(call configure,build-unmanaged,-DFOREFETCH_MANAGED=OFF -DFOREFETCH_TESTS=OFF)
-	$(call compile,build-unmanaged,--target forefetch forefetch_library forefetch-demo-model conformance)
+	$(call compile,build-unmanaged,--target forefetch forefetch_library forefetch-demo-model \
+	  conformance codec-check)
 	rm -rf build-gpu
 	cmake --install build-unmanaged --prefix build-gpu --component runtime --strip
-	install -D -s build-unmanaged/sim/conformance build-gpu/sim/conformance
+	install -D -s -t build-gpu/sim build-unmanaged/sim/conformance build-unmanaged/sim/codec-check
 
 clean:
 	rm -rf build build-address build-thread build-unmanaged build-gpu build-wheel dist

@@ -26,6 +26,7 @@ ORDER = [
     "shim/cuda",
     "shim/memory",
     "shim/engines",
+    "shim/engines/pinned/codec",
     "shim/engines/pinned/tiers",
     "shim/engines/pinned/segments",
     "shim/engines/pinned/movers",

@@ -48,8 +48,14 @@ endfunction()
 
 add_custom_target(simgpu)
 
+add_library(codec_reference STATIC codec/reference.cpp)
+forefetch_configure(codec_reference)
+# Tests put gigabytes through it, and a sanitizer would take minutes over them.
+target_compile_options(codec_reference PRIVATE -O3 -fno-sanitize=all)
+
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 simgpu_library(simgpu_cuda libcuda.so.1 ${driver_sources})
+target_link_libraries(simgpu_cuda PRIVATE codec_reference)
 # Its files share their headers, so this builds it in half the time.
 set_target_properties(simgpu_cuda PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10
   UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
@@ -81,10 +87,12 @@ simgpu_program(layers-static simgpu_cudart_static layers.cpp)
 simgpu_program(chase simgpu_cudart chase.cpp)
 simgpu_program(play simgpu_cudart play.cpp trace.cpp)
 
-# These two also run on a real GPU, so they have no path to simgpu and need no C++ runtime.
+# These also run on a real GPU, so they have no path to simgpu and need no C++ runtime.
 forefetch_executable(conformance sim programs/conformance.cpp)
 forefetch_executable(forefetch-demo-model bin ${PROJECT_SOURCE_DIR}/tools/demo_model/main.cpp)
-foreach(target conformance forefetch-demo-model)
+forefetch_executable(codec-check sim programs/codec_check.cpp)
+target_link_libraries(codec-check PRIVATE forefetch_shim codec_reference)
+foreach(target conformance codec-check forefetch-demo-model)
   forefetch_link_standalone(${target})
   target_compile_options(${target} PRIVATE -O2)
   target_link_libraries(${target} PRIVATE cuda_headers Threads::Threads ${CMAKE_DL_LIBS})

@@ -16,7 +16,10 @@ struct Module {
 };
 
 struct Modules {
-  Modules() { Register(ChecksumKernel()); }
+  Modules() {
+    Register(ChecksumKernel());
+    for (const Kernel& kernel : CodecKernels()) Register(kernel);
+  }
 
   void Register(const Kernel& kernel) {
     const Code& added = code.emplace_back(

@@ -28,8 +28,9 @@ struct Function {
 std::shared_ptr<Function> FindFunction(CUfunction handle);
 void UnloadModules(const Context& context);
 
-// The product's one kernel, which is always registered.
+// The product's own kernels, which are always registered.
 const Kernel& ChecksumKernel();
+std::span<const Kernel> CodecKernels();
 
 // Copies the arguments of a launch. `shape` is the grid, then the block.
 Work KernelWork(CUfunction handle, std::array<unsigned, 6> shape, void** parameters, void** extra);

@@ -9,6 +9,7 @@ namespace simgpu {
   X(kernel_ns)             \
   X(launches)              \
   X(checksum_launches)     \
+  X(codec_launches)        \
   X(gpu_faults)            \
   X(cpu_faults)            \
   X(bytes_to_gpu)          \
