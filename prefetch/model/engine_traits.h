@@ -8,8 +8,7 @@ namespace forefetch {
 
 struct EngineTraits {
   Granularity granularity;
-  Costs
-      costs;  // The link rate and the dirty share are replaced by measurements where there are any.
+  Costs costs;  // The rates and the dirty share are replaced by measurements where there are any.
 };
 
 // A pinned extent is valid whole, since nothing tells how far past a pointer a kernel reads.
@@ -20,7 +19,8 @@ inline constexpr EngineTraits kPinnedTraits = {.granularity = {.smallest = MiB(2
                                                          .fetch_latency_ns = 300e3,
                                                          .evict_latency_ns = 700e3,
                                                          .move_ns = 300e3,
-                                                         .dirty_share = 0}};
+                                                         .dirty_share = 0,
+                                                         .unpack_bytes_per_ns = 500}};
 
 // Faults show which parts of a large managed extent a kernel reads, so those move in pieces.
 // The driver writes back even clean pages.

@@ -95,8 +95,10 @@ struct Costs {
   double fetch_latency_ns = 0;  // From the end of the copy until a kernel may start.
   double evict_latency_ns = 0;  // From the last kernel's end until write-back may start.
   double move_ns = 0;  // For which each round trip keeps the driver from the program's launches.
-  double dirty_share = 1;         // Of evicted bytes, the part that must be written back.
-  std::optional<Bytes> pinned{};  // The host memory at hand, where more is slow to get.
+  double dirty_share = 1;          // Of evicted bytes, the part that must be written back.
+  std::optional<Bytes> pinned{};   // The host memory at hand, where more is slow to get.
+  double unpack_bytes_per_ns = 0;  // Of raw bytes. 0 for an engine that does not pack.
+  double launch_ns = 0;            // The host's time for a launch, stalls left out.
 };
 
 }  // namespace forefetch

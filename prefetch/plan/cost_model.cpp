@@ -11,6 +11,8 @@ constexpr Tick kWarmLaps = 2;
 constexpr Tick kCountedLaps = 2;
 // What each direction of a PCIe link loses while the other is busy too.
 constexpr double kDuplexLoss = 0.16;
+// A checksum reads what unpacking writes, and no more.
+constexpr double kChecksumShare = 0.6;
 
 // Device memory given up by evictions, in the order in which it becomes free.
 class Room {
@@ -45,6 +47,7 @@ struct Step {
   Tick due;
   Bytes size;
   Bytes traffic;
+  Form form;
 
   auto operator<=>(const Step&) const = default;
 };
@@ -63,27 +66,30 @@ Bytes SpareAtStart(std::span<const Step> steps) {
 }  // namespace
 
 double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& timing,
-                      const Costs& costs) {
+                      const Costs& costs, Bytes staging) {
   const Tick length = std::ssize(timing.gpu);
   std::vector<Step> steps;
   for (const Plan::Absence& absence : absences) {
     const Tick fetch_at = absence.bring_after % length;
     steps.push_back({(absence.evict_after + (absence.blank ? 0 : costs.grace)) % length, false, 0,
-                     absence.size, absence.traffic()});
+                     absence.size, absence.traffic(), absence.form});
     steps.push_back({fetch_at, true, fetch_at + absence.due - absence.bring_after, absence.size,
-                     absence.traffic()});
+                     absence.traffic(), absence.form});
   }
   std::ranges::sort(steps);
 
   const double rate = costs.link_bytes_per_ns * (1 - (kDuplexLoss * costs.dirty_share));
   Room room;
   room.Free(0, SpareAtStart(steps));
+  Room stage;
+  stage.Free(0, staging);
   std::vector<double> ready(length);  // When the units of the coming launch at each tick arrive.
   std::vector<double> ended(length);  // When the latest launch at each tick did.
   double host = 0;
   double gpu = 0;
   double inbound = 0;
   double outbound = 0;
+  double unpacked = 0;
   double warm = 0;
   for (Tick lap = 0; lap < kWarmLaps + kCountedLaps; ++lap) {
     if (lap == kWarmLaps) warm = gpu;
@@ -97,7 +103,26 @@ double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& tim
       ended[tick] = gpu;
       for (; step != steps.end() && step->tick == tick; ++step) {
         const double copy = static_cast<double>(step->traffic) / rate;
-        if (step->is_fetch) {
+        if (step->form != Form::kRaw) {
+          // Unpacking, and the checksum that shows the copy to be still good, take the GPU's time.
+          const double unpack = static_cast<double>(step->size) / costs.unpack_bytes_per_ns;
+          if (!step->is_fetch) {
+            room.Free(gpu + costs.evict_latency_ns, step->size);
+            gpu += kChecksumShare * unpack;
+            continue;
+          }
+          double start = std::max({unpacked, host, room.Take(step->size)});
+          if (step->form == Form::kPackedOnHost) {
+            const Bytes staged = std::min(step->traffic, staging);
+            inbound = std::max(inbound, stage.Take(staged)) + copy;
+            start = std::max(start, inbound);
+            stage.Free(start + unpack + costs.fetch_latency_ns, staged);
+          }
+          unpacked = start + unpack;
+          gpu += unpack;
+          double& arrival = ready[step->due % length];
+          arrival = std::max(arrival, unpacked + costs.fetch_latency_ns);
+        } else if (step->is_fetch) {
           inbound = std::max({inbound, host, room.Take(step->size)}) + copy;
           double& arrival = ready[step->due % length];
           arrival = std::max(arrival, inbound + costs.fetch_latency_ns);

@@ -16,8 +16,8 @@ struct Timing {
 };
 
 // Plays the absences against a host thread, a GPU and one copy engine for each direction, and
-// returns the steady nanoseconds a cycle.
+// returns the steady nanoseconds a cycle. `staging` is the room in which packed units arrive.
 double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& timing,
-                      const Costs& costs);
+                      const Costs& costs, Bytes staging = 0);
 
 }  // namespace forefetch

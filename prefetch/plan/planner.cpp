@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <tuple>
 
 #include "prefetch/learn/cycle_finder.h"
-#include "prefetch/plan/gap_choice.h"
+#include "prefetch/plan/packed_choice.h"
+#include "prefetch/plan/schedule.h"
 #include "prefetch/plan/timeline.h"
 
 namespace forefetch {
@@ -62,51 +62,6 @@ absl::flat_hash_set<UnitId> ChooseFar(Plan& plan, const Costs& costs, const FarT
     plan.units.push_back({id, reads[id].size, Placement::kFar, reads[id].ns});
   }
   return far;
-}
-
-// Starts each fetch as early as there is room for it, in order of need.
-std::vector<Plan::Absence> Schedule(const Timeline& timeline, GapChoice chosen,
-                                    std::int64_t capacity) {
-  constexpr int kLaps = 4;
-  const Tick length = timeline.length;
-  std::ranges::sort(chosen, {}, [&](std::size_t index) {
-    return std::pair(timeline.gaps[index].next_use % length, index);
-  });
-  LevelTree unrolled = timeline.Excess(capacity, kLaps);
-  LevelTree circular = timeline.Excess(capacity);
-  for (const std::size_t index : chosen) {
-    const Gap& gap = timeline.gaps[index];
-    circular.Add(gap.leaves, gap.next_use, -gap.size);
-    for (Tick lap = 0; lap < kLaps * length; lap += length) {
-      unrolled.Add(lap + gap.leaves, lap + gap.next_use, -gap.size);
-    }
-  }
-
-  // On a circle the first fetch would take all the room, so the leads are found on a line of laps.
-  std::vector<Tick> leads(chosen.size());
-  Tick previous = length;
-  for (Tick lap = length; lap < kLaps * length; lap += length) {
-    for (std::size_t i = 0; i < chosen.size(); ++i) {
-      const Gap& gap = timeline.gaps[chosen[i]];
-      const Tick due = lap + (gap.next_use % length);
-      previous = unrolled.ClearSince(std::max(previous, due - length), due, -gap.size);
-      leads[i] = std::min(due - previous, gap.next_use - gap.leaves);
-      unrolled.Add(due - leads[i], due, gap.size);
-    }
-  }
-
-  std::vector<Plan::Absence> absences;
-  for (std::size_t i = 0; i < chosen.size(); ++i) {
-    const Gap& gap = timeline.gaps[chosen[i]];
-    const Tick start = circular.ClearSince(gap.next_use - leads[i], gap.next_use, -gap.size);
-    circular.Add(start, gap.next_use, gap.size);
-    if (start == gap.leaves) continue;  // There is room for it to stay.
-    const Tick evict_after = gap.blank ? gap.leaves - 1 : gap.last_use;
-    const Tick lap = evict_after / length * length;
-    absences.push_back({timeline.units[gap.unit].id, static_cast<Bytes>(gap.size),
-                        evict_after % length, start - 1 - lap, gap.next_use - lap, gap.blank});
-  }
-  return absences;
 }
 
 struct Option {
@@ -179,9 +134,6 @@ void KeepModest(std::vector<Option>& options, const Timeline& timeline, double h
 void TakeBest(Plan& plan, const Timeline& timeline, std::span<const Option> options,
               const Costs& costs, const Incumbents& incumbents) {
   const Bytes least = std::ranges::min_element(options, {}, &Option::bytes)->bytes;
-  const auto total = [&](const Price& price) {
-    return price.lap + (price.change / incumbents.laps);
-  };
   Price best;
   Price fastest;
   for (const Option& option : options) {
@@ -189,34 +141,34 @@ void TakeBest(Plan& plan, const Timeline& timeline, std::span<const Option> opti
     Price price = PriceOf(timeline, absences, least, costs, incumbents);
     if (option.conservative) price.lap *= 1 - kKeepBonus;
     if (price.lap < fastest.lap) fastest = price;
-    if (total(price) >= total(best)) continue;
+    if (incumbents.Total(price) >= incumbents.Total(best)) continue;
     best = price;
     plan.absences = std::move(absences);
     plan.slack = option.slack;
   }
-  if (fastest.lap < (1 - kLeastGain) * best.lap) {
-    const double laps = (fastest.change - best.change) / (best.lap - fastest.lap);
-    plan.laps_until_review = std::lround(std::max(laps, incumbents.laps));
-  }
+  if (fastest.lap < (1 - kLeastGain) * best.lap)
+    plan.laps_until_review = incumbents.LapsUntilItPays(fastest, best);
 }
 
 void Summarise(const Timeline& timeline, Plan& plan) {
-  absl::flat_hash_set<UnitId> streamed;
+  absl::flat_hash_map<UnitId, Form> streamed;
   for (const Plan::Absence& absence : plan.absences) {
-    streamed.insert(absence.unit);
+    streamed[absence.unit] = absence.form;
     plan.bytes_per_cycle += absence.traffic();
+    plan.restored_per_cycle += absence.blank ? 0 : absence.size;
   }
   for (const Timeline::Unit& unit : timeline.units) {
-    plan.units.push_back(
-        {unit.id, unit.size,
-         streamed.contains(unit.id) ? Placement::kStreamed : Placement::kResident});
+    const auto it = streamed.find(unit.id);
+    plan.units.push_back(it == streamed.end()
+                             ? Plan::Unit{unit.id, unit.size, Placement::kResident}
+                             : Plan::Unit{unit.id, unit.size, Placement::kStreamed, 0, it->second});
   }
 }
 
 }  // namespace
 
 Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& far_times,
-              const Incumbents& incumbents) {
+              const Incumbents& incumbents, const Packables& packables) {
   Plan plan;
   plan.cycle = std::move(cycle);
   plan.capacity = capacity;
@@ -228,8 +180,10 @@ Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& f
   if (std::ranges::none_of(options, [](const Option& option) { return option.gaps.empty(); })) {
     KeepModest(options, timeline, hidden_bytes, costs, incumbents);
     TakeBest(plan, timeline, options, costs, incumbents);
+    ConsiderPacking(plan, timeline, costs, packables, incumbents);
   }
   Summarise(timeline, plan);
+  plan.packable = PackableBytes(plan, packables);
   return plan;
 }
 

@@ -37,7 +37,7 @@ double Penalty(const Timeline& timeline, std::span<const Plan::Absence> absences
 
 // The same in nanoseconds, for a cycle whose kernels have been timed.
 double TimedPenalty(const Timeline& timeline, std::span<const Plan::Absence> absences,
-                    const Costs& costs) {
+                    const Costs& costs, std::span<const double> paces, Bytes staging = 0) {
   double bytes = 0;
   for (const Plan::Absence& absence : absences) bytes += static_cast<double>(absence.traffic());
   double ns = kTrafficWeight * ((bytes / costs.link_bytes_per_ns) +
@@ -45,9 +45,9 @@ double TimedPenalty(const Timeline& timeline, std::span<const Plan::Absence> abs
   std::vector<double> gpu(timeline.work.size());
   std::ranges::transform(timeline.work, gpu.begin(),
                          [&](double work) { return work * timeline.measured_ns; });
-  for (const double launch_ns : kLaunchNs) {
+  for (const double launch_ns : paces) {
     const std::vector<double> host(gpu.size(), launch_ns);
-    ns += PredictCycleNs(absences, {gpu, host}, costs) / kLaunchNs.size();
+    ns += PredictCycleNs(absences, {gpu, host}, costs, staging) / static_cast<double>(paces.size());
   }
   return ns;
 }
@@ -57,7 +57,7 @@ double ChangeNs(const Timeline& timeline, std::span<const Plan::Absence> absence
                 const Costs& costs, const absl::flat_hash_set<UnitId>& streamed_now) {
   absl::flat_hash_set<UnitId> streamed;
   for (const Plan::Absence& absence : absences) {
-    if (!absence.blank) streamed.insert(absence.unit);
+    if (!absence.blank && absence.form == Form::kRaw) streamed.insert(absence.unit);
   }
   Bytes copies = 0;
   Bytes added = 0;
@@ -71,14 +71,37 @@ double ChangeNs(const Timeline& timeline, std::span<const Plan::Absence> absence
          (static_cast<double>(to_pin) / kPinnedBytesPerNs);
 }
 
+// What it takes to change units' forms. Packing needs no trip across the link, but a copy on the
+// host does.
+double ReformNs(std::span<const Plan::Absence> absences, const Costs& costs,
+                const Incumbents& incumbents) {
+  absl::flat_hash_set<UnitId> seen;
+  double ns = 0;
+  for (const Plan::Absence& absence : absences) {
+    if (absence.blank || !seen.insert(absence.unit).second ||
+        absence.form == incumbents.FormOf(absence.unit)) {
+      continue;
+    }
+    ns += costs.move_ns + (static_cast<double>(absence.traffic()) / costs.link_bytes_per_ns);
+  }
+  return ns;
+}
+
 }  // namespace
 
 Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
               const Costs& costs, const Incumbents& incumbents) {
   if (timeline.measured_ns == 0)
     return {Penalty(timeline, absences, std::max(least, Granularity::kPage), costs)};
-  return {TimedPenalty(timeline, absences, costs),
+  return {TimedPenalty(timeline, absences, costs, kLaunchNs),
           ChangeNs(timeline, absences, costs, incumbents.streamed)};
+}
+
+Price PacedPriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes staging,
+                   const Costs& costs, const Incumbents& incumbents) {
+  return {TimedPenalty(timeline, absences, costs, {&costs.launch_ns, 1}, staging),
+          ChangeNs(timeline, absences, costs, incumbents.streamed) +
+              ReformNs(absences, costs, incumbents)};
 }
 
 }  // namespace forefetch

@@ -219,10 +219,13 @@ void Improviser::Steer(Moves& moves, Tick next, const Readings& readings, Bytes 
   peaks_[0] = std::max(peaks_[0], readings.live + incoming);
   stale_ |= readings.missed - missed_ > window_ / 2 ||
             trail_.now().bytes - chosen_at_.bytes > capacity_ / 4;
+  stale_ |= readings.packing > packing_read_ + (window_ / 4) ||
+            readings.packing + (window_ / 4) < packing_;
   const bool rested = next - chosen_tick_ > static_cast<Tick>(units_.size() / kUnitsPerLaunch);
   if (!steering_ || (stale_ && rested) ||
       Minus(peaks_[0], capacity_) > provided_for_ + (window_ / 4)) {
     missed_ = readings.missed;
+    packing_read_ = readings.packing;
     Choose(moves, incoming);
   } else if (next >= stuck_until_ || incoming > 0) {
     FetchAhead(moves, incoming);
@@ -284,7 +287,7 @@ void Improviser::FetchAhead(Moves& moves, Bytes incoming) {
   fetched_for_ = next_;
   // A visit that is over frees room, which is soon enough to look again.
   stuck_until_ = next_ + 1 + static_cast<Tick>(leavers_.size() / 32);
-  const Bytes room = Minus(capacity_, incoming);
+  const Bytes room = Minus(capacity_, packing_ + incoming);
   while (held_ > room && EvictOne(moves, trail_.next(), Rank::kResident)) {
   }
   while (Unit* unit = NextAbsent()) {

@@ -87,7 +87,9 @@ class Improviser {
   // Returns the units in order of allocation.
   std::vector<Unit*> Recount();
   // Those that are not to be resident.
-  Placements Place(std::span<Unit* const> units, Bytes incoming);
+  Placements Place(Moves& moves, std::span<Unit* const> units, Bytes incoming);
+  // What a plan has packed on the card stays so, as far as there is room. Returns its raw size.
+  Bytes KeepPacked(Moves& moves, std::span<Unit* const> units, Bytes in_use, Placements& chosen);
   void SizeWindow(std::span<Unit* const> units);
   void ShareReads(std::span<Unit* const> units);
   bool IsSparse(const Unit& unit) const;
@@ -130,8 +132,10 @@ class Improviser {
   bool stale_ = false;       // The choice must be made again.
   Tick next_ = 0;
   Bytes capacity_ = 0;
-  Bytes typical_ = 0;  // The size of the unit that holds the median byte.
-  Bytes window_ = 0;   // Room for streamed units to arrive, be read and leave in.
+  Bytes packing_ = 0;       // Of that, what packed copies and their staging are to take.
+  Bytes packing_read_ = 0;  // What they took at the latest choice.
+  Bytes typical_ = 0;       // The size of the unit that holds the median byte.
+  Bytes window_ = 0;        // Room for streamed units to arrive, be read and leave in.
   Bytes provided_for_ = 0;
   Bytes missed_ = 0;
   Trail::Mark chosen_at_;

@@ -228,7 +228,40 @@ bool Improviser::Settled() const {
                                      : borne_out >= std::min(period, capacity_);
 }
 
-Placements Improviser::Place(std::span<Unit* const> units, Bytes incoming) {
+Bytes Improviser::KeepPacked(Moves& moves, std::span<Unit* const> units, Bytes in_use,
+                             Placements& chosen) {
+  Bytes packed = 0;
+  Bytes staying = in_use;  // However much streams.
+  for (const Unit* unit : units) {
+    packed += unit->standing.packed_on_card;
+    if (unit->standing.packed_on_card > 0 || chosen.contains(unit->id) || IsOpen(*unit, chosen))
+      staying = Minus(staying, unit->size);
+  }
+  packing_ = Minus(packing_read_, packed);
+  const Bytes room = Minus(capacity_, packing_ + window_ + staying);
+  const double share = packed > room ? static_cast<double>(room) / static_cast<double>(packed) : 1;
+
+  Bytes seen = 0;
+  Bytes kept = 0;
+  Bytes raw = 0;
+  for (const Unit* unit : units) {
+    const Bytes footprint = unit->standing.packed_on_card;
+    if (footprint == 0) continue;
+    seen += footprint;
+    if (chosen.contains(unit->id) || unit->standing.live == 0 ||
+        static_cast<double>(kept + footprint) > share * static_cast<double>(seen)) {
+      moves.Spill(unit->id);
+      continue;
+    }
+    chosen[unit->id] = Placement::kStreamed;
+    kept += footprint;
+    raw += unit->size;
+  }
+  packing_ += kept;
+  return raw;
+}
+
+Placements Improviser::Place(Moves& moves, std::span<Unit* const> units, Bytes incoming) {
   SizeWindow(units);
   Bytes in_use = incoming;
   Bytes warm = 0;  // Dead, but likely to be handed out again.
@@ -243,15 +276,17 @@ Placements Improviser::Place(std::span<Unit* const> units, Bytes incoming) {
 
   Placements chosen;
   ShareReads(units);
+  const Bytes far = ChooseFar(units, overflow, chosen);
+  const Bytes packed = KeepPacked(moves, units, in_use, chosen);
   // If far units can take all of the overflow, nothing streams, and no window is needed.
-  if (const Bytes far = ChooseFar(units, overflow, chosen); far < overflow || overflow == 0)
-    ChooseStreamed(units, Minus(in_use + window_, capacity_ + far), chosen);
+  if (far < overflow || overflow == 0)
+    ChooseStreamed(units, Minus(in_use + window_ + packing_, capacity_ + far + packed), chosen);
   return chosen;
 }
 
 void Improviser::Choose(Moves& moves, Bytes incoming) {
   const std::vector<Unit*> units = Recount();
-  const Placements chosen = Place(units, incoming);
+  const Placements chosen = Place(moves, units, incoming);
   moves.improvised = true;
   moves.loading = loading_;
   just_loaded_ = loading_ || (just_loaded_ && !Settled());

@@ -111,10 +111,10 @@ Learner::Outcome Learner::PlanCycle(Cycle cycle, const Survey& survey, double la
     FOREFETCH_WARN_ONCE("a loop of over %zu uses of memory is too long to plan", Cycle::kMostUses);
     return {};
   }
-  const Incumbents incumbents{survey.streamed_units, survey.far_units, laps};
-  Plan plan = keeps_resident_set_
-                  ? MakePlan(std::move(cycle), capacity, survey.costs, survey.far_times, incumbents)
-                  : PlanInOrder(std::move(cycle), capacity);
+  const Incumbents incumbents{survey.streamed_units, survey.far_units, laps, survey.forms};
+  Plan plan = keeps_resident_set_ ? MakePlan(std::move(cycle), capacity, survey.costs,
+                                             survey.far_times, incumbents, survey.packables)
+                                  : PlanInOrder(std::move(cycle), capacity);
   const Bytes floor_bytes = FurthestNextUseBytes(plan.cycle, capacity);
   return {std::make_unique<Replayer>(std::move(plan)), floor_bytes};
 }

@@ -31,7 +31,8 @@ struct Readings {
   bool plannable = false;  // The program's memory exceeds the capacity, and may be streamed.
   Bytes live = 0;          // Of the planned units.
   bool steerable =
-      false;  // Launches can be held, and their arguments tell enough of what they use.
+      false;          // Launches can be held, and their arguments tell enough of what they use.
+  Bytes packing = 0;  // Of the capacity, what packed copies and their staging take.
 };
 
 // Where a unit is, counting evictions that have been asked for and fetches that have begun.
@@ -42,6 +43,7 @@ struct Standing {
   bool copied = false;   // It has memory on the host.
   bool stuck = false;    // Moves have no effect on it.
   std::optional<Placement> placement{};
+  Bytes packed_on_card = 0;  // The room of a copy that is meant to stay there.
 };
 
 struct Census {
@@ -59,6 +61,8 @@ struct Survey {
   Costs costs{};
   FarTimes far_times{};
   absl::flat_hash_set<UnitId> far_units{};
+  Packables packables{};
+  absl::flat_hash_map<UnitId, Form> forms{};  // See Incumbents.
   // The pilot fills in these two.
   absl::flat_hash_set<UnitId> streamed_units{};
   bool improvised = false;  // The program streams without one, so a plan need not be hasty.
@@ -72,6 +76,7 @@ struct Move {
     kEvict,  // No launch needs the unit from now until `due`.
     kBring,  // The launch at `due` will need it.
     kCopy,   // It will leave after the launch at `due`, probably as it is now.
+    kSpill,  // Its packed copy belongs on the host from now on.
   };
 
   Kind kind;
@@ -93,6 +98,7 @@ struct Moves {
   void Bring(UnitId unit, Tick due) { list.push_back({Move::Kind::kBring, unit, due}); }
   void Evict(UnitId unit, Tick due) { list.push_back({Move::Kind::kEvict, unit, due}); }
   void Copy(UnitId unit, Tick due) { list.push_back({Move::Kind::kCopy, unit, due}); }
+  void Spill(UnitId unit) { list.push_back({Move::Kind::kSpill, unit, kNever}); }
   bool empty() const { return !stand_down && plan == nullptr && !improvised && list.empty(); }
 };
 

@@ -6,6 +6,7 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "prefetch/model/identity.h"
+#include "prefetch/plan/packed_choice.h"
 
 namespace forefetch {
 namespace {
@@ -29,6 +30,11 @@ constexpr Tick kLongestLoading = 8192;
 // Lessons, laps and the engine's own upkeep wait for no more launches than this.
 constexpr Tick kMostLeeway = 32;
 constexpr std::size_t kMostNewcomers = 1 << 16;
+
+bool PacksOtherwise(const Plan& plan, const Packables& packables) {
+  const Bytes packable = PackableBytes(plan, packables);
+  return std::max(packable, plan.packable) - std::min(packable, plan.packable) > plan.capacity / 8;
+}
 
 }  // namespace
 
@@ -240,7 +246,8 @@ void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
     return;
   }
   const bool jumped = lap_.jumps > 0;
-  if (!jumped && readings_.missed - lap_.missed_before <= plan.slack + (plan.bytes_per_cycle / 2))
+  if (!jumped &&
+      readings_.missed - lap_.missed_before <= plan.slack + (plan.restored_per_cycle / 2))
     return;
   Verbose("launch %lld: %s", static_cast<long long>(now_),
           jumped ? "the program jumped within its cycle" : "too much was missed");
@@ -276,8 +283,8 @@ void Pilot::FinishLap(Moves& moves) {
   const Bytes missed_before = std::exchange(missed_last_lap_, missed);
   const bool missed_again =
       std::min(missed, missed_before) >
-      plan.bytes_per_cycle / (missed == missed_before ? kFlawTolerance : kMissTolerance);
-  const bool smooth = in_step && !missed_again && missed <= plan.bytes_per_cycle / kChanceMisses;
+      plan.restored_per_cycle / (missed == missed_before ? kFlawTolerance : kMissTolerance);
+  const bool smooth = in_step && !missed_again && missed <= plan.restored_per_cycle / kChanceMisses;
   const bool resized = moved_by > std::max(plan.slack / 2, plan.capacity / 256);
   if (smooth) {
     unproven_warm_start_ = false;
@@ -301,7 +308,7 @@ void Pilot::FinishLap(Moves& moves) {
     patience_ = 1;
   }
   if (active_->laps() - first_lap_ == plan.laps_until_review) goal_ = Learner::Goal::kPlan;
-  if (goal_ == Learner::Goal::kRemember && setup_.sees_faults &&
+  if (goal_ == Learner::Goal::kRemember && (setup_.sees_faults || plan.link_limited) &&
       (std::has_single_bit(static_cast<std::uint64_t>(laps_since_plan_)) ||
        laps_since_plan_ % kLongestPatience == 0)) {
     goal_ = Learner::Goal::kReview;
@@ -346,6 +353,12 @@ void Pilot::ScheduleLesson() {
 
 void Pilot::Study(Survey survey) {
   wants_survey_ = false;
+  // Without faults, a review only asks whether more or less can be packed than the plan knew.
+  if (goal_ == Learner::Goal::kReview && !setup_.sees_faults) {
+    goal_ = active_ && PacksOtherwise(active_->plan(), survey.packables) ? Learner::Goal::kPlan
+                                                                         : Learner::Goal::kRemember;
+    if (goal_ == Learner::Goal::kRemember) return;
+  }
   if (goal_ != Learner::Goal::kRemember) {
     improviser_.Learn(survey.far_times);
     survey.streamed_units = improviser_.Streamed();
@@ -383,6 +396,12 @@ void Pilot::Adopt(Learner::Outcome outcome) {
       FormatBytes(plan.BytesPlaced(Placement::kResident)).c_str(),
       FormatBytes(plan.BytesPlaced(Placement::kFar)).c_str(),
       FormatBytes(plan.bytes_per_cycle).c_str(), FormatBytes(plan.slack).c_str());
+  if (plan.packed_on_card + plan.staging > 0) {
+    Verbose("it packs %s on the card, in %s, and %s on the host",
+            FormatBytes(plan.BytesIn(Form::kPackedOnCard)).c_str(),
+            FormatBytes(plan.packed_on_card).c_str(),
+            FormatBytes(plan.BytesIn(Form::kPackedOnHost)).c_str());
+  }
   Activate(std::move(outcome.replayer));
 }
 

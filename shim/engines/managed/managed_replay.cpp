@@ -44,7 +44,8 @@ void ManagedEngine::Direct(const Directions& directions) {
   if (directions.new_plan || (directions.improvised && !planned_)) Arrange(directions);
   if (!replaying()) return;
   for (const auto& [kind, span, due] : directions.hints) {
-    if (kind == Move::Kind::kCopy) continue;  // The driver writes back whatever it evicts.
+    // The driver writes back whatever it evicts, and nothing is packed.
+    if (kind == Move::Kind::kCopy || kind == Move::Kind::kSpill) continue;
     for (Segment* segment : table_.In(span)) {
       segment->outlook.Expect(due);
       if (kind == Move::Kind::kBring) {
