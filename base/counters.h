@@ -41,7 +41,13 @@
   X(examined_launches)        \
   X(bytes_copied_early)       \
   X(pointer_tables)           \
-  X(short_launches)
+  X(short_launches)           \
+  X(packed_bytes)             \
+  X(peak_packed_bytes)        \
+  X(packed_device_bytes)      \
+  X(packed_host_bytes)        \
+  X(bytes_packed)             \
+  X(bytes_unpacked)
 
 namespace forefetch {
 

@@ -93,6 +93,9 @@ constexpr auto kOptions = std::to_array<Option>({
     {"no-stream", "", Into<&Options::no_stream>,
      "Pinned engine: keep every allocation mapped at all times. Slower, but safe for programs "
      "that build pointer tables on the GPU and follow them much later."},
+    {"no-pack", "", Into<&Options::no_pack>,
+     "Pinned engine: never keep weights packed. By default they are, without loss, where the link "
+     "would otherwise limit a step."},
     {"summary", "FILE", Into<&Options::summary>,
      "Write the exit summary as JSON. %p and %r expand to the process id and the rank."},
     {"profile", "FILE", Into<&Options::profile>,

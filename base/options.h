@@ -24,6 +24,7 @@ struct Options {
   std::optional<SizeSetting> host_budget;  // See HostBudget() in base/platform.h.
   bool no_replay = false;
   bool no_stream = false;
+  bool no_pack = false;
   std::string summary;  // Paths are empty when unset, and not yet expanded: see ExpandPath().
   std::string profile;
   std::string record;

@@ -17,6 +17,14 @@ struct Packable {
   Tick unchanged_for = kNever;
   bool has_changed = false;
 
+  // For a unit of several segments.
+  void Add(const Packable& segment) {
+    stored += segment.stored;
+    footprint += segment.footprint;
+    largest = std::max(largest, segment.largest);
+    unchanged_for = std::min(unchanged_for, segment.unchanged_for);
+    has_changed |= segment.has_changed;
+  }
   // Whether it is likely to stay as it is through a cycle of that length.
   bool Steady(Tick cycle) const {
     return unchanged_for >= (has_changed ? 2 * cycle : cycle - (cycle / 5));

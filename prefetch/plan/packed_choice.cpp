@@ -144,7 +144,8 @@ class Search {
       if (forms[unit] == Form::kPackedOnCard) {
         choice.packed_on_card += candidates_[unit]->footprint;
       } else {
-        choice.staging = std::max(choice.staging, StagingRoom(candidates_[unit]->largest, capacity_));
+        choice.staging =
+            std::max(choice.staging, StagingRoom(candidates_[unit]->largest, capacity_));
       }
     }
     const auto room = static_cast<std::int64_t>(capacity_ - choice.packed_on_card - choice.staging);
@@ -198,6 +199,7 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
     plan.slack = best.slack;
     plan.packed_on_card = best.packed_on_card;
     plan.staging = best.staging;
+    plan.link_limited = true;
     plan.laps_until_review.reset();
     if (raw.lap < (1 - kLeastGain) * best.price.lap)
       plan.laps_until_review = incumbents.LapsUntilItPays(raw, best.price);

@@ -308,11 +308,12 @@ void Pilot::FinishLap(Moves& moves) {
     patience_ = 1;
   }
   if (active_->laps() - first_lap_ == plan.laps_until_review) goal_ = Learner::Goal::kPlan;
-  if (goal_ == Learner::Goal::kRemember && (setup_.sees_faults || plan.link_limited) &&
+  if (goal_ == Learner::Goal::kRemember && setup_.sees_faults &&
       (std::has_single_bit(static_cast<std::uint64_t>(laps_since_plan_)) ||
        laps_since_plan_ % kLongestPatience == 0)) {
     goal_ = Learner::Goal::kReview;
   }
+  if (goal_ == Learner::Goal::kRemember && plan.link_limited) goal_ = Learner::Goal::kReview;
   StartLap();
 }
 

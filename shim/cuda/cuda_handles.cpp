@@ -72,4 +72,15 @@ Stream::Stream(Priority priority) {
   }
 }
 
+CUresult Stream::Drain() const {
+  const CUresult result = Cuda().StreamSynchronize(get());
+  return result == CUDA_SUCCESS ? result : Cuda().StreamSynchronize(get());
+}
+
+Event::Progress Stream::Poll(const std::optional<Event>& end) const {
+  const Event::Progress progress = end ? end->Query() : Event::Progress::kFailed;
+  if (progress == Event::Progress::kFailed) Drain();
+  return progress;
+}
+
 }  // namespace forefetch

@@ -52,6 +52,11 @@ class Stream {
   CUstream get() const { return stream_.get(); }
   explicit operator bool() const { return stream_ != nullptr; }
 
+  // Waits for its work, so that the memory which that uses may change hands.
+  CUresult Drain() const;
+  // The progress of work that ends at `end`. With no event it has failed, and is then drained.
+  Event::Progress Poll(const std::optional<Event>& end) const;
+
  private:
   struct Destroy {
     void operator()(CUstream stream) const { Cuda().StreamDestroy(stream); }

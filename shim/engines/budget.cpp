@@ -40,7 +40,9 @@ void HostLedger::Redeem(Bytes bytes) {
 
 void HostLedger::Return(Bytes bytes) {
   quota_.Return(bytes);
-  ProcessCounters().host_bytes -= bytes;
+  Pawn(bytes);
 }
+
+void HostLedger::Pawn(Bytes bytes) { ProcessCounters().host_bytes -= bytes; }
 
 }  // namespace forefetch

@@ -45,6 +45,8 @@ class HostLedger {
   [[nodiscard]] bool Reserve(Bytes bytes) { return quota_.Take(bytes); }
   void Unreserve(Bytes bytes) { quota_.Return(bytes); }
   static void Redeem(Bytes bytes);
+  // The reverse: memory has been freed, and its budget stays reserved.
+  static void Pawn(Bytes bytes);
 
  private:
   Quota quota_;

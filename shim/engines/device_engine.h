@@ -47,6 +47,7 @@ struct Directions {
   struct Placed {
     Span span;
     Placement placement;
+    std::optional<Form> form{};  // Without one, a streamed unit keeps its own.
   };
   struct Hint {
     Move::Kind kind;
@@ -71,9 +72,16 @@ struct Fault {
 
 // See Survey.
 struct Findings {
+  struct PackableSegment {
+    Range range;
+    Packable packable;
+    Form form;
+  };
+
   Costs costs;
   FarTimes far_times{};
   std::vector<CUdeviceptr> far_segments{};
+  std::vector<PackableSegment> packables{};
   std::function<std::vector<Fault>()> faults{};
 };
 
@@ -119,6 +127,8 @@ class DeviceEngine {
   // Gives back, for good, the host budget that it has taken only for speed. It may wait for the
   // GPU. False if there is none.
   virtual bool GiveUpReserves() { return false; }
+  // The same for the budget that it keeps in order to unpack, which it first does.
+  virtual bool GiveUpPacking() { return false; }
   // Device memory that the program took (positive) or returned without going through `Allocate`.
   virtual void CountForeign(std::int64_t bytes) = 0;
 

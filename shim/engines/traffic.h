@@ -12,8 +12,9 @@ namespace forefetch {
 inline void ReportMove(tracer::Move move) {
   Counters& counters = ProcessCounters();
   if (move.direction == tracer::Direction::kToGpu) {
-    counters.bytes_to_gpu += move.bytes;
-    if (move.cause == tracer::MoveCause::kPlan) ++counters.prefetches;
+    (move.clean ? counters.bytes_unpacked : counters.bytes_to_gpu) += move.bytes;
+    // A packed copy that crosses the link counts when it is unpacked.
+    if (move.cause == tracer::MoveCause::kPlan && move.packed == move.clean) ++counters.prefetches;
   } else {
     (move.clean ? counters.bytes_found_clean : counters.bytes_to_host) += move.bytes;
   }

@@ -229,6 +229,16 @@ bool Process::GiveUpReserves() const {
   return any;
 }
 
+bool Process::GiveUpPackingFor(const Device& needy) const {
+  bool any = false;
+  for (const auto& device : Devices()) {
+    if (device.get() == &needy) continue;
+    const ScopedContext current(device->setup().context);
+    any |= device->engine().GiveUpPacking();
+  }
+  return any;
+}
+
 std::shared_ptr<Device> Process::CurrentDevice() {
   CUcontext context = nullptr;
   if (engine_ == EngineKind::kNone || Cuda().CtxGetCurrent(&context) != CUDA_SUCCESS ||

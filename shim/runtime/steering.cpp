@@ -27,7 +27,7 @@ void Steering::Add(const Region& region) {
   for (const UnitMap::Unit& unit : units_.Add(region, granularity_)) {
     pilot_.OnAllocate(unit.id, unit.span.range.size);
     if (const auto it = placements_.find(unit.id); it != placements_.end())
-      directions.placed.push_back({unit.span, it->second});
+      directions.placed.push_back({unit.span, it->second, Form::kRaw});
   }
   if (!directions.placed.empty()) engine_.Direct(directions);
 }
@@ -127,11 +127,27 @@ void Steering::TakeUp(const Plan& plan, Directions& directions) {
     placements_[planned.id] = planned.placement;
     const std::optional<UnitMap::Unit> unit = units_.Find(planned.id);
     if (!unit) continue;
-    directions.placed.push_back({unit->span, planned.placement});
+    directions.placed.push_back({unit->span, planned.placement, planned.form});
     if (planned.placement == Placement::kFar && tracer::Recording()) {
       tracer::Record(tracer::FarCost{unit->span.region, static_cast<std::uint64_t>(planned.far_ns),
                                      unit->offset});
     }
+  }
+}
+
+// A unit packs if all of its segments do.
+void Steering::AddPackables(const Findings& findings, Survey& survey) const {
+  absl::flat_hash_map<UnitId, Bytes> lacking;
+  for (const auto& [range, packable, form] : findings.packables) {
+    const std::optional<UnitMap::Unit> unit = units_.At(range.address);
+    if (!unit) continue;
+    Bytes& rest = lacking.try_emplace(unit->id, unit->span.range.size).first->second;
+    rest = Minus(rest, range.size);
+    survey.packables[unit->id].Add(packable);
+    if (form != Form::kRaw) survey.forms[unit->id] = form;
+  }
+  for (const auto& [id, rest] : lacking) {
+    if (rest > 0) survey.packables.erase(id);
   }
 }
 
@@ -142,6 +158,7 @@ Survey Steering::TakeSurvey() {
     if (const std::optional<UnitMap::Unit> unit = units_.At(address))
       survey.far_units.insert(unit->id);
   }
+  AddPackables(findings, survey);
   if (!findings.faults) return survey;
   survey.faults = [this, faults = std::move(findings.faults)] {
     std::vector<Use> uses;

@@ -41,6 +41,7 @@ class Steering {
   void Make(const Moves& moves) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeUp(const Plan& plan, Directions& directions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Survey TakeSurvey();
+  void AddPackables(const Findings& findings, Survey& survey) const;
   Pilot::Setup WithCensus(Pilot::Setup setup);
 
   DeviceEngine& engine_;

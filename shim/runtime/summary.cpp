@@ -67,6 +67,11 @@ std::string DescribeReplay(const Counters& counters) {
   return ProcessOptions().no_replay ? "replay was turned off" : "replay did not take hold";
 }
 
+std::string DescribePacking(const Counters& counters) {
+  return absl::StrCat("kept up to ", FormatBytes(counters.peak_packed_bytes),
+                      " packed without loss, and unpacked ", FormatBytes(counters.bytes_unpacked));
+}
+
 bool WriteAll(int descriptor, std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = write(descriptor, text.data(), text.size());
@@ -129,6 +134,7 @@ std::vector<std::string> SummaryLines(const Counters& counters, const Remarks& r
   } else {
     lines = {absl::StrCat(remarks.engine, " engine (", remarks.engine_reason, ")"),
              DescribeAllocations(counters), DescribeTraffic(counters), DescribeReplay(counters)};
+    if (counters.peak_packed_bytes > 0) lines.push_back(DescribePacking(counters));
   }
   for (const std::string& note : remarks.notes) lines.push_back("note: " + note);
   return lines;

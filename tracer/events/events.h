@@ -110,7 +110,21 @@ struct Move {
   std::uint64_t bytes = 0;
   Direction direction = Direction::kToGpu;
   MoveCause cause = MoveCause::kPlan;
-  bool clean = false;  // The bytes left the device, but the write-back was skipped.
+  bool clean = false;  // Nothing crossed the link: a write-back was skipped, or see `packed`.
+  // With `clean`, the range was unpacked on the device, or left it for a packed copy. Without, such
+  // a copy crossed the link: `offset` is that of the range, and `bytes` the copy's smaller size.
+  bool packed = false;
+};
+
+// What a sample of a range has shown.
+struct Sample {
+  std::uint64_t time_ns = 0;
+  AllocationId allocation = kNoAllocation;
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t stored = 0;         // About what it would take packed, which may be more.
+  std::uint64_t unchanged_for = 0;  // In its device's launches.
+  bool has_changed = false;         // At some time before those.
 };
 
 // Dead bytes were dropped, with no copy.
@@ -152,6 +166,7 @@ struct Link {
   std::uint64_t to_gpu = 0;
   std::uint64_t to_host = 0;
   std::uint64_t duplex = 0;  // Each direction's rate while both are busy.
+  std::uint64_t unpack = 0;  // Of raw bytes, on the device.
 };
 
 // What CUPTI reports. Work with no launch index is forefetch's own, or was never hooked.
@@ -330,10 +345,10 @@ struct Residency {
 };
 
 // An event's position here is its kind in the file, so new kinds go at the end.
-using Event =
-    std::variant<Allocation, Free, KernelName, Launch, Move, Miss, Step, FarCost, Link, KernelRun,
-                 Copy, GpuFault, CpuFault, Migration, Thrashing, Throttling, RemoteMap, RangeBegin,
-                 RangeEnd, Label, NcclCall, Coverage, Loss, Residency, Tensor, TensorFree, Discard>;
+using Event = std::variant<Allocation, Free, KernelName, Launch, Move, Miss, Step, FarCost, Link,
+                           KernelRun, Copy, GpuFault, CpuFault, Migration, Thrashing, Throttling,
+                           RemoteMap, RangeBegin, RangeEnd, Label, NcclCall, Coverage, Loss,
+                           Residency, Tensor, TensorFree, Discard, Sample>;
 
 struct Device {
   std::string name;

@@ -67,7 +67,7 @@ void Fields(T& e, Codec& code) {
     code(e.time_ns, Id{e.index}, Where{e.device}, e.kind, Id{e.kernel}, e.stall_ns, e.uses);
   } else if constexpr (kIs<T, Move>) {
     code(e.time_ns, e.end_ns, Where{e.device}, Id{e.allocation}, e.offset, e.bytes, e.direction,
-         e.cause, e.clean);
+         e.cause, e.clean, Since{3, e.packed});
   } else if constexpr (kIs<T, Miss>) {
     code(e.time_ns, Id{e.launch}, Id{e.kernel}, Id{e.allocation}, e.bytes, e.stall_ns,
          Since{2, e.offset});
@@ -76,7 +76,7 @@ void Fields(T& e, Codec& code) {
   } else if constexpr (kIs<T, FarCost>) {
     code(Id{e.allocation}, e.cycle_ns, Since{2, e.offset});
   } else if constexpr (kIs<T, Link>) {
-    code(Where{e.device}, e.to_gpu, e.to_host, e.duplex);
+    code(Where{e.device}, e.to_gpu, e.to_host, e.duplex, Since{3, e.unpack});
   } else if constexpr (kIs<T, KernelRun>) {
     code(e.time_ns, e.end_ns, Where{e.device}, e.stream, Id{e.launch}, Id{e.kernel});
   } else if constexpr (kIs<T, Copy>) {
@@ -113,6 +113,8 @@ void Fields(T& e, Codec& code) {
     code(e.time_ns, Id{e.allocation}, e.offset);
   } else if constexpr (kIs<T, Discard>) {
     code(e.time_ns, Where{e.device}, Id{e.allocation}, e.offset, e.bytes);
+  } else if constexpr (kIs<T, Sample>) {
+    code(e.time_ns, Id{e.allocation}, e.offset, e.bytes, e.stored, e.unchanged_for, e.has_changed);
   } else {
     static_assert(kIs<T, Loss>);
     code(e.time_ns, e.events);

@@ -12,7 +12,7 @@
 namespace forefetch::tracer {
 
 inline constexpr std::string_view kProfileMagic{"\211FFPROF\n"};
-inline constexpr std::uint32_t kProfileVersion = 2;
+inline constexpr std::uint32_t kProfileVersion = 3;
 
 // Both headers are three little-endian words or their like, then the CRC-32 of those 12 bytes.
 inline constexpr std::size_t kHeaderBytes = 16;

@@ -21,14 +21,6 @@ constexpr Bytes kSmallestTelling = MiB(32);
 
 }  // namespace
 
-FarProbe::FarProbe(CUdevice device) {
-  int kilohertz = 0;
-  int bits = 0;
-  Cuda().DeviceGetAttribute(&kilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, device);
-  Cuda().DeviceGetAttribute(&bits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, device);
-  memory_bytes_per_ns_ = 2 * (kilohertz / 1e6) * (bits / 8.0);  // Two transfers a clock.
-}
-
 std::optional<double> FarProbe::Time(KernelKey reader, Bytes size) const {
   const auto it = far_.find({reader, size});
   return it == far_.end() ? std::nullopt : std::optional(it->second.ns);

@@ -21,7 +21,7 @@ class FarProbe {
     Bytes far;  // Of that size.
   };
 
-  explicit FarProbe(CUdevice device);
+  explicit FarProbe(double memory_bytes_per_ns) : memory_bytes_per_ns_(memory_bytes_per_ns) {}
 
   // For an extent that is all far, by measurement.
   std::optional<double> Time(KernelKey reader, Bytes size) const;
@@ -63,7 +63,7 @@ class FarProbe {
   void Take(const Measurement& measurement);
   bool Follows(const Work& work) const;
 
-  double memory_bytes_per_ns_ = 0;
+  double memory_bytes_per_ns_;
   Timings far_;
   Timings resident_;
   std::optional<Measurement> open_;

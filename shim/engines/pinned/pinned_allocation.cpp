@@ -9,7 +9,7 @@
 namespace forefetch::pinned {
 namespace {
 
-constexpr Bytes kOwnBytes = MiB(4);  // The checksum kernel's module and sums, and the relay.
+constexpr Bytes kOwnBytes = MiB(4);  // Our kernels' modules and results, and the relay.
 constexpr Bytes kPlainAlignment = 512;
 constexpr Bytes kMostReserved = MiB(256);
 
@@ -50,6 +50,13 @@ bool PinnedEngine::GiveUpReserves() {
   return EndRegistering();
 }
 
+bool PinnedEngine::GiveUpPacking() {
+  const absl::MutexLock lock(&table_.mutex);
+  const bool assured = tiers_.assured();
+  UnpackAll();
+  return assured;
+}
+
 bool PinnedEngine::MakeRoom(Bytes wanted) {
   const ChunkStore& card = tiers_.card;
   if (card.used() + wanted <= card.limit()) return true;
@@ -71,7 +78,9 @@ bool PinnedEngine::MakeRoom(Bytes wanted) {
   if (placer_.MakeRoom(drain, wanted, dead, false)) return true;
   Press();
   // Large extents go first: that takes the fewest moves, and large tables are often read sparsely.
-  return may_displace && placer_.MakeRoom(drain, wanted, [](const Segment&) { return true; }, true);
+  return may_displace && (placer_.MakeRoom(
+                              drain, wanted, [](const Segment&) { return true; }, true) ||
+                          (drain && ClearPacked(wanted)));
 }
 
 CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
@@ -82,6 +91,7 @@ CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
     EndRegistering();
   }
   if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
+  KeepPromise(RoundUp(region.size(), kGranule));
   const bool small = !setup_.granularity.Plans(region.size());
   if (!IsBulky(region.size(), tiers_.card.limit()))
     streamer_.Vacate(RoundUp(region.size(), small ? kPlainAlignment : kGranule));
@@ -232,13 +242,15 @@ void PinnedEngine::Sweep(bool urgent) {
 void PinnedEngine::Relax() {
   const auto at_rest = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex) {
     return table_.totals().stranded == 0 && table_.in_flight() == 0 && tiers_.host.used() == 0 &&
-           tiers_.host.registry().overhead() == 0 && tiers_.card.used() <= tiers_.card.limit();
+           tiers_.host.registry().overhead() == 0 && !tiers_.assured() &&
+           tiers_.card.used() <= tiers_.card.limit();
   };
   if (!at_rest() && (table_.totals().stranded == 0 || MayMove())) {
     const Placer::Drain drain(placer_);
     const auto dead = [](const Segment& segment) { return segment.dead(); };
     if (drain) Sweep(true);
     placer_.MakeRoom(drain, 0, dead, false);
+    if (drain) UnpackAll();
     table_.ForEach([&](const Segment& segment) {
       table_.mutex.AssertHeld();
       if (segment.pins > 0) return;
@@ -273,7 +285,7 @@ void PinnedEngine::Relax() {
 void PinnedEngine::Remove(Span region) {
   // Another thread's launch may name it by a stale pointer.
   const auto busy = [](const Segment* segment) {
-    return segment->state == State::kMoving || segment->copying || segment->in_use();
+    return segment->state == State::kMoving || segment->lent() || segment->in_use();
   };
   while (std::ranges::any_of(table_.In(region), busy))
     table_.moved.WaitWithTimeout(&table_.mutex, absl::Milliseconds(1));
@@ -299,6 +311,7 @@ void PinnedEngine::Free(const Region& region) {
     Remove(region.span());
     pinner_.Forget(RoundUp(region.size(), kGranule));
   }
+  KeepPromise(0);
   // What is still stranded may be freed next, so moving it is left to a launch.
   if (table_.totals().stranded == 0 && pressure_.Observe(Fits(), true)) Relax();
   {
@@ -323,6 +336,7 @@ void PinnedEngine::CountForeign(std::int64_t bytes) {
   const absl::MutexLock lock(&table_.mutex);
   foreign_bytes_ += bytes;
   UpdateLimit();
+  KeepPromise(0);
   MakeRoom(0);
   tiers_.card.TrimIdle();
 }

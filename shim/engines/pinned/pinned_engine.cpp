@@ -7,7 +7,10 @@
 namespace forefetch::pinned {
 
 PinnedEngine::PinnedEngine(const EngineSetup& setup, HostLedger& ledger, const Options& options)
-    : setup_(setup), fixed_placement_(options.far_only), tiers_(setup.device, ledger) {
+    : setup_(setup),
+      fixed_placement_(options.far_only),
+      tiers_(setup.device, ledger),
+      streamer_(setup_, table_, tiers_, placer_, pinner_, search_, !options.no_pack) {
   const absl::MutexLock lock(&table_.mutex);
   if (options.far_only || options.no_stream) table_.ForbidStreaming();
   UpdateLimit();
@@ -44,13 +47,15 @@ void PinnedEngine::Spare(Span tensor) {
 Readings PinnedEngine::Read() const {
   const absl::MutexLock lock(&table_.mutex);
   const Bytes limit = tiers_.card.limit();
-  return {.capacity = Minus(limit, table_.totals().fixed),
-          .missed = streamer_.missed(),
-          .pressed = pressure_.on(),
-          .plannable = pressure_.overflowed() && !table_.streaming_forbidden() &&
-                       table_.totals().all > limit,
-          .live = table_.totals().movable,
-          .steerable = launches_seen_ && !table_.streaming_forbidden()};
+  return {
+      .capacity = Minus(limit, table_.totals().fixed),
+      .missed = streamer_.missed(),
+      .pressed = pressure_.on(),
+      .plannable =
+          pressure_.overflowed() && !table_.streaming_forbidden() && table_.totals().all > limit,
+      .live = table_.totals().movable,
+      .steerable = launches_seen_ && !table_.streaming_forbidden(),
+      .packing = table_.totals().packed_on_card - table_.totals().to_spill + tiers_.staging.size()};
 }
 
 Census PinnedEngine::Locate(std::span<const Span> units) {
@@ -69,6 +74,8 @@ Census PinnedEngine::Locate(std::span<const Span> units) {
       standing.present &= held;
       standing.copied |= segment->state == State::kFar || moving || segment->copying ||
                          !segment->contents.copy.empty();
+      if (segment->held == Form::kPackedOnCard && segment->form == segment->held)
+        standing.packed_on_card += segment->packed_size;
       standing.stuck &= segment->tabled;
       standing.placement = segment->planned ? std::nullopt : segment->placement;
     }
@@ -85,6 +92,9 @@ Findings PinnedEngine::Inspect() {
   const absl::MutexLock lock(&table_.mutex);
   Findings findings{tiers_.costs(), promoter_.Estimates()};
   findings.costs.pinned = tiers_.host.held();
+  findings.costs.launch_ns = pace_.launch_ns();
+  if (!streamer_.packs()) findings.costs.unpack_bytes_per_ns = 0;
+  ListPackables(findings);
   table_.ForEach([&](const Segment& segment) {
     if (segment.state == State::kFar) findings.far_segments.push_back(segment.range.address);
   });

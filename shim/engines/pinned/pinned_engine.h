@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/options.h"
+#include "shim/engines/pinned/pace.h"
 #include "shim/engines/pinned/promoter.h"
 #include "shim/engines/pinned/streamer.h"
 #include "shim/engines/pressure.h"
@@ -28,6 +29,7 @@ class PinnedEngine final : public DeviceEngine {
   Bytes Available() const override;
   bool GiveUpRoom(Bytes bytes) override;
   bool GiveUpReserves() override;
+  bool GiveUpPacking() override;
   void CountForeign(std::int64_t bytes) override;
 
   // Leases: pinned_launch.cpp.
@@ -88,6 +90,15 @@ class PinnedEngine final : public DeviceEngine {
   void Relax() FOREFETCH_LOCKED;
   bool Fits() const FOREFETCH_LOCKED { return table_.totals().live <= tiers_.card.limit(); }
 
+  // Packing: pinned_packing.cpp.
+  void ListPackables(Findings& findings) const FOREFETCH_LOCKED;
+  // Budgets promise raw sizes. Unpacks everything if `incoming` bytes more would leave too little
+  // room to do so later.
+  void KeepPromise(Bytes incoming) FOREFETCH_LOCKED;
+  void UnpackAll() FOREFETCH_LOCKED;
+  // The last resort for room on the card: unpacks into host memory until `wanted` bytes are free.
+  bool ClearPacked(Bytes wanted) FOREFETCH_LOCKED;
+
   CUresult Secure(const Segment& segment, const Work& work) FOREFETCH_LOCKED;
   void NoteBulky(const Segment& segment) FOREFETCH_LOCKED;
 
@@ -102,10 +113,11 @@ class PinnedEngine final : public DeviceEngine {
   Placer placer_{setup_, table_, tiers_};
   Promoter promoter_{table_, tiers_, placer_};
   Pinner pinner_{setup_.context, table_, tiers_};
-  Streamer streamer_{setup_, table_, tiers_, placer_, pinner_, search_};
+  Streamer streamer_;
 
   std::atomic<bool> follows_up_ = false;  // The next launch goes on with what the latest began.
   Pressure pressure_ ABSL_GUARDED_BY(table_.mutex);
+  Pace pace_ ABSL_GUARDED_BY(table_.mutex);
   bool launches_seen_ ABSL_GUARDED_BY(table_.mutex) = false;
   bool bulky_noted_ ABSL_GUARDED_BY(table_.mutex) = false;
   absl::flat_hash_map<CUdeviceptr, Bytes> plain_ ABSL_GUARDED_BY(table_.mutex);

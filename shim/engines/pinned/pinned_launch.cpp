@@ -2,12 +2,14 @@
 #include "base/counters.h"
 #include "base/streaming_advice.h"
 #include "shim/engines/pinned/pinned_engine.h"
+#include "tracer/cupti/clock.h"
 
 namespace forefetch::pinned {
 
 CUresult PinnedEngine::Acquire(const Work& work) {
   const absl::MutexLock lock(&table_.mutex);
   table_.BeginLaunch(work.tick);
+  pace_.Arrive(work.tick, static_cast<std::int64_t>(tracer::Now()));
   SegmentTable::Lease lease(table_);
   for (const Access& access : work.accesses) lease.Reserve(access.span, access.next_use);
 
@@ -40,6 +42,7 @@ CUresult PinnedEngine::Acquire(const Work& work) {
   }
   if (MayMove()) promoter_.BeforeLaunch(work);
   lease.HandOver();
+  pace_.Leave(static_cast<std::int64_t>(tracer::Now()));
   return CUDA_SUCCESS;
 }
 

@@ -11,7 +11,7 @@ namespace forefetch::pinned {
 class Promoter {
  public:
   Promoter(SegmentTable& table, Tiers& tiers, Placer& placer)
-      : table_(table), tiers_(tiers), placer_(placer), probe_(tiers.device()) {}
+      : table_(table), tiers_(tiers), placer_(placer), probe_(MemoryBytesPerNs(tiers.device())) {}
 
   // For a launch whose segments are reserved, and not yet pinned. May let go of the lock. Returns
   // the bytes that the plan, if there is one, should count as missed.

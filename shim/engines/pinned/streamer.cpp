@@ -35,7 +35,8 @@ void Streamer::Stop() {
   if (fetcher_) fetcher_->Stop();
   if (!evictor_) return;
   evictor_->Stop();
-  if (Cuda().StreamQuery(evictor_->stream()) == CUDA_ERROR_ILLEGAL_ADDRESS) ExplainIllegalAddress();
+  if (Cuda().StreamQuery(evictor_->link().get()) == CUDA_ERROR_ILLEGAL_ADDRESS)
+    ExplainIllegalAddress();
 }
 
 void Streamer::Direct(const Directions& directions) {
@@ -46,14 +47,28 @@ void Streamer::Direct(const Directions& directions) {
     if (!directions.improvised) table_.CancelRequests();
     under_plan_ = directions.new_plan;
   }
+  if (directions.new_plan) {
+    // What the plan lacks belongs off the card, packed or not.
+    table_.ForEach([&](const Segment& segment) {
+      table_.mutex.AssertHeld();
+      table_.SetForm(segment, std::min(segment.held, Form::kPackedOnHost));
+    });
+  }
+  // What is sampled while it is being filled would look as if it changed.
+  if (directions.improvised || directions.new_plan)
+    table_.set_takes_samples(packs_ && !directions.loading);
   bool rearrange = directions.stand_down || directions.new_plan ||
                    (directions.improvised && !table_.streaming());
-  for (const auto& [span, placement] : directions.placed) {
+  for (const auto& [span, placement, form] : directions.placed) {
     for (const Segment* segment : table_.In(span)) {
       table_.Place(*segment, placement, under_plan_);
       rearrange |= directions.improvised && IsMisplaced(*segment);
-      // Its host memory is wanted for whatever streams instead.
-      if (placement == Placement::kResident) mapper_.DropSpareCopy(*segment);
+      table_.SetForm(*segment,
+                     placement == Placement::kStreamed ? form.value_or(segment->form) : Form::kRaw);
+      // Its copy's memory is wanted for whatever streams instead.
+      if (placement == Placement::kResident ||
+          (segment->form == Form::kRaw && segment->held != Form::kRaw))
+        mapper_.DropSpareCopy(*segment);
     }
   }
   if (rearrange) {
@@ -97,9 +112,21 @@ void Streamer::Dismiss() {
   until_changed_.reset();
 }
 
+void Streamer::LoadCodec() {
+  auto codec = std::make_unique<const Codec>();
+  if (*codec) {
+    tiers_.codec = std::move(codec);
+    return;
+  }
+  FOREFETCH_WARN_ONCE("cannot load the packing kernels, so nothing will be packed");
+  packs_ = false;
+  table_.set_takes_samples(false);
+}
+
 bool Streamer::StartMovers() {
   if (!fetcher_) {
     const Bytes free_before = FreeDeviceBytes();
+    if (packs_) LoadCodec();
     fetcher_ = std::make_unique<Fetcher>(table_, tiers_);
     evictor_ = std::make_unique<Evictor>(table_, tiers_, pinner_, search_,
                                          Checksummer::StagingBytes(setup_.gpu_budget));
@@ -228,6 +255,12 @@ const Segment* Streamer::ChooseVictim() const {
   return victim != nullptr ? victim : choose(false);
 }
 
+bool Streamer::Spill() {
+  if (!table_.RequestSpill()) return false;
+  missed_ += kGranule;
+  return true;
+}
+
 // Sees to it that the evictions under way leave that much room. False if none can.
 bool Streamer::EvictFor(Bytes wanted) {
   if (table_.holds() > 0) return true;
@@ -236,7 +269,7 @@ bool Streamer::EvictFor(Bytes wanted) {
     if (tiers_.card.used() + wanted + table_.earmarked() <= tiers_.card.limit() + table_.Freeing())
       return true;
     const Segment* victim = ChooseVictim();
-    if (victim == nullptr) return table_.in_flight() > 0 || table_.Freeing() > 0;
+    if (victim == nullptr) return table_.in_flight() > 0 || table_.Freeing() > 0 || Spill();
     table_.RequestEviction(*victim);
     // The improviser makes room for new scratch memory, but a plan knows nothing of it.
     if (under_plan_) table_.NoteDisplaced(*victim);

@@ -17,14 +17,15 @@ void ExplainIllegalAddress();
 class Streamer {
  public:
   Streamer(const EngineSetup& setup, SegmentTable& table, Tiers& tiers, Placer& placer,
-           Pinner& pinner, TableSearch& search)
+           Pinner& pinner, TableSearch& search, bool packs)
       : setup_(setup),
         table_(table),
         tiers_(tiers),
         placer_(placer),
         pinner_(pinner),
         search_(search),
-        mapper_(table, tiers) {}
+        mapper_(table, tiers),
+        packs_(packs) {}
 
   // Never waits: a change of plan is left for `Settle`, and until then the moves only queue.
   void Direct(const Directions& directions);
@@ -42,6 +43,7 @@ class Streamer {
   void NoteMissed(Bytes bytes) { missed_ += bytes; }
   // The device memory that starting the movers took.
   Bytes own_bytes() const { return own_bytes_; }
+  bool packs() const { return packs_; }
   Bytes missed() const { return missed_; }
 
   // Ends the movers' threads for good.
@@ -50,6 +52,7 @@ class Streamer {
  private:
   enum class Change : std::uint8_t { kNone, kArrange, kStandDown };
 
+  void LoadCodec() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool StartMovers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool Arrange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   void Rearrange(const Placer::Drain& drain, const Segment& segment);
@@ -58,6 +61,7 @@ class Streamer {
   // False if no move came in all that time.
   bool AwaitMove() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   const Segment* ChooseVictim() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+  bool Spill() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
   bool EvictFor(Bytes wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
 
   const EngineSetup& setup_;
@@ -67,6 +71,7 @@ class Streamer {
   Pinner& pinner_;
   TableSearch& search_;
   const Mapper mapper_;
+  bool packs_;
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Evictor> evictor_;
   Change change_ = Change::kNone;

@@ -77,7 +77,7 @@ CUresult Tallies::Fetch(std::size_t first, std::size_t count, CUstream stream) c
 
 Codec::Codec() {
   const Driver& cuda = Cuda();
-  loaded_ = cuda.ModuleLoadData(&module_, kPtx) == CUDA_SUCCESS &&
+  loaded_ = stream_ && cuda.ModuleLoadData(&module_, kPtx) == CUDA_SUCCESS &&
             cuda.ModuleGetFunction(&sample_, module_, "forefetch_sample") == CUDA_SUCCESS &&
             cuda.ModuleGetFunction(&pack_, module_, "forefetch_pack") == CUDA_SUCCESS &&
             cuda.ModuleGetFunction(&unpack_, module_, "forefetch_unpack") == CUDA_SUCCESS;

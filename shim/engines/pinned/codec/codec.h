@@ -70,6 +70,8 @@ class Codec {
   ~Codec();
 
   explicit operator bool() const { return loaded_; }
+  // For unpacking, which launches wait for.
+  const Stream& stream() const { return stream_; }
 
   CUresult Sample(const PageList& raw, CUdeviceptr tally, CUstream stream) const;
   // The result is good if the tally's escapes fit `packed`, and it has no mismatches.
@@ -79,6 +81,7 @@ class Codec {
                   CUstream stream) const;
 
  private:
+  const Stream stream_{Stream::Priority::kHighest};
   CUmodule module_ = nullptr;
   CUfunction sample_ = nullptr;
   CUfunction pack_ = nullptr;

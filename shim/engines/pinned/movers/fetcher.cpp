@@ -1,5 +1,7 @@
 #include "shim/engines/pinned/movers/fetcher.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "shim/cuda/unlocked.h"
 #include "shim/engines/traffic.h"
@@ -9,88 +11,134 @@ namespace {
 
 // Enough to keep the copy engine busy while a segment is mapped. A miss waits behind all of them.
 constexpr std::size_t kMostInFlight = 4;
+constexpr unsigned kUnpacksPerTiming = 16;
 
 }  // namespace
 
 Mover::Outcome Fetcher::Begin() {
-  const Segment* segment = transfers_.size() < kMostInFlight ? table.NextFetch() : nullptr;
-  if (segment == nullptr || tiers.card.room() < segment->size() + table.earmarked())
-    return Outcome::kIdle;
+  const bool staged = stager_.Begin();
+  return BeginFetch() || staged ? Outcome::kProgressed : Outcome::kIdle;
+}
 
+bool Fetcher::BeginFetch() {
+  const Segment* segment = table.NextFetch();
+  if (segment == nullptr || QueueFor(segment->held != Form::kRaw).size() >= kMostInFlight)
+    return false;
   const bool worthless = table.MayDiscard(*segment) && segment->vitals.Cold(table.now());
+  const bool unstaged = segment->needs_staging() && !worthless;
+  if (unstaged ? !stager_.TakeFailure() : tiers.card.room() < segment->size() + table.earmarked())
+    return false;
+
   const tracer::MoveCause cause =
       segment->missed ? tracer::MoveCause::kMiss : tracer::MoveCause::kPlan;
   const Tick due = *segment->fetch_due;
   table.CancelFetch(*segment);
   Claim claim(table, *segment, SegmentTable::Errand::kArrival);
   if (worthless) mapper.Discard(claim);
-  if (claim.contents().copy.empty()) {
+  Contents& contents = claim.contents();
+  if (contents.copy.empty()) {
     if (mapper.BackAnywhere(claim, Tier::kCard) != CUDA_SUCCESS) table.Ground(*segment);
-    return Outcome::kProgressed;
+    return true;
+  }
+  if (unstaged) {
+    MapInstead(std::move(claim));
+    return true;
   }
 
-  Transfer& transfer = transfers_.emplace_back(Transfer{std::move(claim), cause, tracer::Now()});
-  Contents& contents = transfer.claim.contents();
+  std::deque<Transfer>& queue = QueueFor(contents.packing.has_value());
+  Transfer& transfer = queue.emplace_back(Transfer{std::move(claim), cause, tracer::Now()});
   contents.backing = mapper.Take(Tier::kCard, segment->size()).value_or(Backing());
-  if (!contents.backing.empty()) {
-    const Unlocked unlocked(table.mutex);
-    transfer.start = Event::Record(stream(), Event::Timing::kOn);
-    const CUresult result = CopyChunks(contents.backing, contents.copy, stream());
-    transfer.end = Event::Record(stream(), Event::Timing::kOn);
-    if (result == CUDA_SUCCESS) return Outcome::kProgressed;
+  if (!contents.backing.empty() &&
+      WhileUnlocked(table.mutex, [&] { return Fill(transfer); }) == CUDA_SUCCESS) {
+    return true;
   }
   Claim failed = std::move(transfer.claim);
-  transfers_.pop_back();
-  if (failed.contents().backing.empty() && tiers.card.room() < segment->size()) {
+  queue.pop_back();
+  if (contents.backing.empty() && tiers.card.room() < segment->size()) {
     table.RequestFetch(*segment, due);  // The limit has just been lowered.
   } else {
-    ReadFarInstead(std::move(failed));
+    MapInstead(std::move(failed));
   }
-  return Outcome::kProgressed;
+  return true;
+}
+
+CUresult Fetcher::Fill(Transfer& transfer) {
+  const Contents& contents = transfer.claim.contents();
+  CUstream stream = StreamFor(contents).get();
+  const bool timed = !contents.packing || unpacks_++ % kUnpacksPerTiming == 0;
+  if (timed) transfer.start = Event::Record(stream, Event::Timing::kOn);
+  const CUresult result =
+      contents.packing
+          ? tiers.codec->Unpack(PagesOf(contents.backing),
+                                PagesOf(contents.staged.empty() ? contents.copy : contents.staged),
+                                contents.packing->layout, stream)
+          : CopyChunks(contents.backing, contents.copy, stream);
+  transfer.end = Event::Record(stream, timed ? Event::Timing::kOn : Event::Timing::kOff);
+  return result;
 }
 
 Mover::Outcome Fetcher::Advance() {
-  if (transfers_.empty()) return Outcome::kIdle;
-  const Segment& segment = transfers_.front().claim.segment();
-  Contents& contents = transfers_.front().claim.contents();
+  bool progressed = stager_.Finish();
+  progressed |= FinishFirst(unpackings_);
+  progressed |= FinishFirst(copies_);
+  if (progressed) return Outcome::kProgressed;
+  return stager_.busy() || !unpackings_.empty() || !copies_.empty() ? Outcome::kAwaitsGpu
+                                                                    : Outcome::kIdle;
+}
+
+bool Fetcher::FinishFirst(std::deque<Transfer>& queue) {
+  if (queue.empty()) return false;
+  const Segment& segment = queue.front().claim.segment();
+  Contents& contents = queue.front().claim.contents();
   {
     const Unlocked unlocked(table.mutex);
-    const Event::Progress progress = transfers_.front().end.Query();
-    if (progress == Event::Progress::kPending) return Outcome::kAwaitsGpu;
+    const Event::Progress progress = queue.front().end.Query();
+    if (progress == Event::Progress::kPending) return false;
     contents.mapped =
         progress == Event::Progress::kDone &&
         Map(segment.range.address, contents.backing, tiers.accessors()) == CUDA_SUCCESS;
   }
-  Transfer transfer = std::move(transfers_.front());
-  transfers_.pop_front();
+  Transfer transfer = std::move(queue.front());
+  queue.pop_front();
   if (!contents.mapped) {
-    ReadFarInstead(std::move(transfer.claim));
-    return Outcome::kProgressed;
+    MapInstead(std::move(transfer.claim));
+    return true;
   }
+  const bool packed = contents.packing.has_value();
+  tiers.staging.TakeBack(contents.staged);
   ReportMove({transfer.began_ns, 0, tiers.device(), segment.place.allocation, segment.place.offset,
-              segment.size(), tracer::Direction::kToGpu, transfer.cause});
-  tiers.NoteTransfer(segment.size(), transfer.start, transfer.end);
-  if (segment.placement == Placement::kResident) mapper.DropCopy(transfer.claim);
-  return Outcome::kProgressed;
+              segment.size(), tracer::Direction::kToGpu, transfer.cause, packed, packed});
+  if (packed) {
+    tiers.NoteUnpacking(segment.size(), transfer.start, transfer.end);
+  } else {
+    tiers.NoteTransfer(segment.size(), transfer.start, transfer.end);
+  }
+  if (segment.placement == Placement::kResident || (packed && segment.form == Form::kRaw))
+    mapper.DropCopy(transfer.claim);
+  return true;
 }
 
 void Fetcher::Abandon() {
-  while (!transfers_.empty()) {
-    Claim claim = std::move(transfers_.front().claim);
-    transfers_.pop_front();
-    ReadFarInstead(std::move(claim));
+  while (stager_.Finish(true)) {
+  }
+  for (std::deque<Transfer>* queue : {&unpackings_, &copies_}) {
+    while (!queue->empty()) {
+      Claim claim = std::move(queue->front().claim);
+      queue->pop_front();
+      MapInstead(std::move(claim));
+    }
   }
 }
 
-void Fetcher::ReadFarInstead(Claim claim) {
+void Fetcher::MapInstead(Claim claim) {
   FOREFETCH_WARN_ONCE("could not bring data to the GPU; it will be read from host memory");
   {
     const Unlocked unlocked(table.mutex);
-    Cuda().StreamSynchronize(stream());
+    StreamFor(claim.contents()).Drain();
     tiers.Give(claim.contents().backing);
   }
   // Otherwise a launch would ask for it for ever, instead of getting the driver's error.
-  if (mapper.MapFar(claim) != CUDA_SUCCESS) table.Ground(claim.segment());
+  if (mapper.MapCopy(claim, Tier::kHost) != CUDA_SUCCESS) table.Ground(claim.segment());
 }
 
 }  // namespace forefetch::pinned

@@ -4,11 +4,13 @@
 #include <deque>
 
 #include "shim/engines/pinned/movers/mover.h"
+#include "shim/engines/pinned/movers/stager.h"
 
 namespace forefetch::pinned {
 
 // A segment is filled through its chunks' aliases and mapped only afterwards, so a stray access
-// faults instead of reading half of it.
+// faults instead of reading half of it. A raw copy comes across the link; a packed one is unpacked
+// from where it lies on the card, or from where the stager has put it.
 class Fetcher final : public Mover {
  public:
   Fetcher(SegmentTable& table, Tiers& tiers) : Mover(table, tiers) {}
@@ -25,9 +27,23 @@ class Fetcher final : public Mover {
   Outcome Begin() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
   Outcome Advance() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
   void Abandon() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
-  void ReadFarInstead(Claim claim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  // These two return whether they have done anything.
+  bool BeginFetch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  bool FinishFirst(std::deque<Transfer>& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
+  // Runs without the lock.
+  CUresult Fill(Transfer& transfer);
+  // After a failure: maps the segment as best it can.
+  void MapInstead(Claim claim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
 
-  std::deque<Transfer> transfers_;
+  std::deque<Transfer>& QueueFor(bool packed) { return packed ? unpackings_ : copies_; }
+  const Stream& StreamFor(const Contents& contents) const {
+    return contents.packing ? tiers.codec->stream() : link();
+  }
+
+  Stager stager_{table, tiers, link()};
+  std::deque<Transfer> copies_;
+  std::deque<Transfer> unpackings_;
+  unsigned unpacks_ = 0;
 };
 
 }  // namespace forefetch::pinned

@@ -16,7 +16,8 @@ std::optional<Backing> Mapper::Take(Tier tier, Bytes size, Purpose purpose) cons
     const Segment* spare = nullptr;
     const bool found = table_.Any([&](const Segment& segment) {
       spare = &segment;
-      return segment.state == State::kResident && !segment.contents.copy.empty();
+      return segment.state == State::kResident && !segment.contents.copy.empty() &&
+             segment.held != Form::kPackedOnCard;
     });
     if (!found) return std::nullopt;
     DropSpareCopy(*spare);
@@ -54,9 +55,53 @@ CUresult Mapper::MakeMappable(const Claim& claim) const {
   return CUDA_SUCCESS;
 }
 
-CUresult Mapper::MapFar(const Claim& claim) const {
-  const CUresult result = MakeMappable(claim);
-  return result == CUDA_SUCCESS ? MapTo(claim, claim.contents().copy) : result;
+CUresult Mapper::Unpack(const Claim& claim, Tier tier) const {
+  table_.mutex.AssertHeld();
+  const Segment& segment = claim.segment();
+  Contents& contents = claim.contents();
+  tiers_.staging.TakeBack(contents.staged);
+  if (const CUresult result = MakeMappable(claim); result != CUDA_SUCCESS) return result;
+  std::optional<Backing> raw = Take(tier, segment.size());
+  if (!raw) return CUDA_ERROR_OUT_OF_MEMORY;
+
+  const std::uint64_t began_ns = tracer::Now();
+  CUresult result = WhileUnlocked(table_.mutex, [&] {
+    const RelaxedCapture relaxed;
+    const Codec& codec = *tiers_.codec;
+    const CUresult issued = codec.Unpack(PagesOf(*raw), PagesOf(contents.copy),
+                                         contents.packing->layout, codec.stream().get());
+    const CUresult ended = codec.stream().Drain();
+    return issued != CUDA_SUCCESS ? issued : ended;
+  });
+  Backing packed = contents.copy;
+  const Bytes stored = contents.packing->stored;
+  if (result == CUDA_SUCCESS) result = MapTo(claim, *raw);
+  if (result != CUDA_SUCCESS) {
+    tiers_.Give(*raw);
+    return result;
+  }
+  const auto report = [&](Bytes bytes, tracer::Direction direction, bool clean, bool is_packed) {
+    ReportMove({began_ns, 0, tiers_.device(), segment.place.allocation, segment.place.offset, bytes,
+                direction, tracer::MoveCause::kPlacement, clean, is_packed});
+  };
+  if (packed.front().on_host) report(stored, tracer::Direction::kToGpu, false, true);
+  report(segment.size(), tracer::Direction::kToGpu, true, true);
+  if (tier == Tier::kHost) report(segment.size(), tracer::Direction::kToHost, false, false);
+  tiers_.Give(packed);
+  return CUDA_SUCCESS;
+}
+
+CUresult Mapper::MapCopy(const Claim& claim, Tier preferred) const {
+  if (!claim.contents().packing) {
+    const CUresult result = MakeMappable(claim);
+    return result == CUDA_SUCCESS ? MapTo(claim, claim.contents().copy) : result;
+  }
+  if (Unpack(claim, preferred) == CUDA_SUCCESS ||
+      Unpack(claim, preferred == Tier::kCard ? Tier::kHost : Tier::kCard) == CUDA_SUCCESS) {
+    return CUDA_SUCCESS;
+  }
+  DropCardSpares();
+  return Unpack(claim, Tier::kCard);
 }
 
 void Mapper::UnmapFar(const Claim& claim) const {
@@ -79,20 +124,35 @@ CUresult Mapper::MapInPlace(const Segment& segment) const {
   table_.mutex.AssertHeld();
   table_.CancelFetch(segment);
   const bool empty = segment.state == State::kEmpty;
+  const Tier preferred = segment.belongs_far() ? Tier::kHost : Tier::kCard;
   const Claim claim(table_, segment);
-  return empty ? BackAnywhere(claim, Tier::kCard) : MapFar(claim);
+  return empty ? BackAnywhere(claim, Tier::kCard) : MapCopy(claim, preferred);
 }
 
 void Mapper::DropCopy(const Claim& claim) const {
-  tiers_.Give(claim.contents().copy);
-  claim.contents().copy_digest.reset();
-  claim.contents().copied_early = false;
+  Backing copy = claim.contents().TakeCopy();
+  tiers_.Give(copy);
 }
 
 void Mapper::DropSpareCopy(const Segment& segment) const {
   table_.mutex.AssertHeld();
   Backing copy = table_.TakeSpareCopy(segment);
   tiers_.Give(copy);
+}
+
+void Mapper::DropStaged(const Segment& segment) const {
+  table_.mutex.AssertHeld();
+  Backing staged = table_.TakeStaged(segment);
+  tiers_.staging.TakeBack(staged);
+}
+
+void Mapper::DropCardSpares() const {
+  table_.mutex.AssertHeld();
+  table_.ForEach([&](const Segment& segment) {
+    if (segment.held == Form::kPackedOnCard) DropSpareCopy(segment);
+    if (segment.held == Form::kPackedOnHost) DropStaged(segment);
+  });
+  tiers_.staging.Close();
 }
 
 bool Mapper::Discard(const Claim& claim) const {
@@ -114,6 +174,7 @@ void Mapper::Destroy(const Claim& claim) const {
   if (contents.mapped) Unmap(claim.segment().range.address, contents.backing);
   tiers_.Give(contents.backing);
   tiers_.Give(contents.copy);
+  tiers_.staging.TakeBack(contents.staged);
   contents = {};
 }
 

@@ -23,17 +23,23 @@ class Mapper {
   CUresult BackAnywhere(const Claim& claim, Tier preferred) const;
   // Moves an away segment's host copy out of registered memory.
   CUresult MakeMappable(const Claim& claim) const;
-  // Maps that copy in the segment's place.
-  CUresult MapFar(const Claim& claim) const;
-  // The reverse. On failure it stays far.
+  // Gives an away segment that is packed its raw bytes back, in that tier. It waits for a kernel.
+  CUresult Unpack(const Claim& claim, Tier tier) const;
+  // Maps an away segment: a raw copy where it is, and a packed one unpacked into either tier.
+  CUresult MapCopy(const Claim& claim, Tier preferred) const;
+  // Leaves a far segment away. On failure it stays far.
   void UnmapFar(const Claim& claim) const;
   // Maps a segment that is away or empty, as best it can.
   CUresult MapInPlace(const Segment& segment) const;
 
-  // Gives up a host copy that the card's memory makes needless.
+  // Gives up a copy that the card's memory makes needless.
   void DropCopy(const Claim& claim) const;
   // The same without a claim, if the segment is resident.
   void DropSpareCopy(const Segment& segment) const;
+  // Gives up an away segment's staged copy.
+  void DropStaged(const Segment& segment) const;
+  // Frees the device memory that packing can do without: the staging, and resident ones' copies.
+  void DropCardSpares() const;
   // Empties a segment that rule 8 has let go. False if the driver refuses.
   bool Discard(const Claim& claim) const;
   // Empties a segment whose region is being freed.

@@ -17,7 +17,7 @@ class Mover {
   [[nodiscard]] bool Start(CUcontext context, const char* name);
   // Finishes the transfers under way. Call it without the lock, before destruction.
   void Stop();
-  CUstream stream() const { return stream_.get(); }
+  const Stream& link() const { return stream_; }
 
  protected:
   enum class Outcome : std::uint8_t {

@@ -15,15 +15,20 @@ constexpr double kSparePerOverflow = 0.3;
 constexpr Bytes kMostSpare = MiB(1536);
 constexpr Bytes kLargestNext = MiB(128);
 constexpr Tick kLaunchesPerPeak = 8192;
+// What packing has freed goes back a chunk at a time, since unpinning holds up mapping too.
+constexpr Tick kLaunchesPerShedding = 128;
 
 }  // namespace
 
 void Pinner::SetGoal(Bytes beyond) {
-  const Bytes overflow = Minus(table_.totals().live, tiers_.card.limit());
+  const SegmentTable::Totals& totals = table_.totals();
+  const Bytes saved = Minus(totals.packed, totals.packed_on_card + totals.packed_on_host);
+  const Bytes overflow = Minus(totals.live, tiers_.card.limit() + saved);
   const auto spare = static_cast<Bytes>(kSparePerOverflow * static_cast<double>(overflow));
   const Bytes most = overflow + std::min(spare, kMostSpare);
-  peaks_[0] =
-      std::max(peaks_[0], loading_ ? most : std::clamp(table_.totals().offloaded, overflow, most));
+  peaks_[0] = std::max(
+      peaks_[0],
+      loading_ ? most : std::clamp(totals.offloaded + totals.packed_on_host, overflow, most));
   host_.set_goal(std::max(peaks_[0], peaks_[1]) + (loading_ && overflow > 0 ? beyond : 0));
 }
 
@@ -38,7 +43,7 @@ bool Pinner::MayRegister() const {
   const Bytes unpromised = Minus(tiers_.obtainable(), table_.totals().all);
   const Bytes margin = std::min(kLargestNext, tiers_.card.limit());
   return under_way_ && !registering_ended_ && table_.streaming() && host_.registers() &&
-         std::min(unpromised, Minus(host_.obtainable(), host_.held())) >=
+         std::min(unpromised, Minus(host_.obtainable(), host_.held() + host_.assured())) >=
              2 * (host_.registry().overhead() + margin);
 }
 
@@ -51,6 +56,12 @@ void Pinner::Anticipate() {
   }
   SetGoal(next_);
   if (SizeAhead() > 0) Wake();
+  if (table_.totals().packed > 0 && !table_.capturing() && host_.surplus() >= kLargestNext &&
+      table_.now() - shed_at_ >= kLaunchesPerShedding) {
+    shed_at_ = table_.now();
+    sheds_ = true;
+    Wake();
+  }
 }
 
 void Pinner::KeepUp(Bytes grown) {
@@ -128,6 +139,9 @@ void Pinner::Run() {
   while (!stopped_) {
     if (const Bytes size = NextSize(); size > 0) {
       Grow(size);
+    } else if (std::exchange(sheds_, false)) {
+      const Unlocked unlocked(table_.mutex);
+      host_.ShedOne();
     } else {
       wanted_.Wait(&table_.mutex);
     }

@@ -1,4 +1,4 @@
-// Pins host memory ahead of need.
+// Pins host memory ahead of need, and gives back what packing has freed.
 #pragma once
 
 #include <thread>
@@ -67,6 +67,8 @@ class Pinner {
   bool under_way_ = false;        // The first load has ended.
   std::array<Bytes, 2> peaks_{};  // Of what is wanted, in the latest two stretches of launches.
   Tick peak_since_ = 0;
+  Tick shed_at_ = 0;
+  bool sheds_ = false;
   Bytes next_ = 0;
   Bytes registering_ = 0;
   bool registering_ended_ = false;

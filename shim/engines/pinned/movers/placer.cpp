@@ -143,6 +143,8 @@ bool Placer::BringIn(const Drain& drain, const Segment& segment) {
   if (!drain || segment.pins > 0 || segment.vitals.kept_elsewhere()) return false;
   if (segment.state == State::kEmpty)
     return mapper_.Back(Claim(table_, segment), Tier::kCard) == CUDA_SUCCESS;
+  if (segment.state == State::kAway && segment.held != Form::kRaw)
+    return mapper_.Unpack(Claim(table_, segment), Tier::kCard) == CUDA_SUCCESS;
   return (segment.state == State::kFar || segment.state == State::kAway) &&
          Shift(segment, Tier::kCard);
 }

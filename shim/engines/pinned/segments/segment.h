@@ -8,6 +8,7 @@
 
 #include "prefetch/model/outlook.h"
 #include "shim/cuda/lanes.h"
+#include "shim/engines/pinned/segments/assay.h"
 #include "shim/engines/pinned/segments/small_buffer.h"
 #include "shim/engines/pinned/tiers/mapping.h"
 #include "shim/engines/vitals.h"
@@ -20,7 +21,7 @@ enum class State : std::uint8_t {
   kEmpty,     // Unmapped, with no contents.
   kResident,  // Mapped, to device memory.
   kFar,       // Mapped, to host memory.
-  kAway,      // Unmapped; the data is in the host copy.
+  kAway,      // Unmapped; the data is in the copy.
   kMoving,    // One thread has claimed the contents, and works on them without the lock.
   kLost,      // The driver failed in mid-move. Every use is an error.
 };
@@ -29,16 +30,28 @@ enum class State : std::uint8_t {
 struct Contents {
   Backing backing;  // All in one tier.
   bool mapped = false;
-  Backing copy;  // A streamed segment's host memory, which it keeps while it is on the card.
-  std::optional<Digest> copy_digest;
-  int dirty_streak = 0;       // Departures in a row that found it changed.
-  bool copied_early = false;  // Since it last arrived.
-  int wasted_copies = 0;      // Early ones in a row that were out of date when it left.
+  Backing copy;                       // Of a streamed segment, which keeps it while it is resident.
+  std::optional<Packing> packing;     // If the copy is packed. Only then may it be on the card.
+  Backing staged;                     // The same bytes again, on their way from the host.
+  std::optional<Digest> copy_digest;  // Of the raw bytes.
+  int dirty_streak = 0;               // Departures in a row that found it changed.
+  bool copied_early = false;          // Since it last arrived.
+  int wasted_copies = 0;              // Early ones in a row that were out of date when it left.
 
   State state() const {
     if (backing.empty()) return copy.empty() ? State::kEmpty : State::kAway;
     if (!mapped) return State::kLost;
     return backing.front().on_host ? State::kFar : State::kResident;
+  }
+  Backing TakeCopy() {
+    packing.reset();
+    copy_digest.reset();
+    copied_early = false;
+    return std::exchange(copy, {});
+  }
+  Form form() const {
+    if (!packing) return Form::kRaw;
+    return copy.front().on_host ? Form::kPackedOnHost : Form::kPackedOnCard;
   }
 };
 
@@ -61,6 +74,18 @@ struct Segment {
     return placement.value_or(Placement::kResident) != Placement::kResident;
   }
   bool belongs_far() const { return placement == Placement::kFar; }
+  // Its backing is being read, so it must not be given up.
+  bool lent() const { return copying || sampling; }
+
+  bool needs_packing() const {
+    return form > held && assay.packing() && streamable() && !vitals.dead();
+  }
+  bool needs_spilling() const {
+    return held == Form::kPackedOnCard && form != held && state != State::kResident && streamable();
+  }
+  bool needs_staging() const {
+    return state == State::kAway && held == Form::kPackedOnHost && contents.staged.empty();
+  }
 
   tracer::Place place;  // In its region.
   Range range;
@@ -77,6 +102,11 @@ struct Segment {
   std::optional<Placement> placement;
   bool planned = false;  // That is a plan's placement, not the improviser's.
 
+  Assay assay;
+  Form form = Form::kRaw;  // That in which it is meant to be while it is away.
+  Form held = Form::kRaw;  // Its copy's, or while it moves what that was.
+  Bytes packed_size = 0;   // Likewise.
+
   Witnesses witnesses;
   bool searched = false;  // At some time.
   bool tabled = false;    // Its address has been found in device memory.
@@ -87,10 +117,11 @@ struct Segment {
   Outlook outlook;
   Tick displaced_at = -kNever;  // When it last had to make room for a call that was waiting.
 
-  bool departing = false;                    // The evictor has claimed it.
-  bool evicting = false;                     // Asked to leave, and not yet unmapped.
+  bool departing = false;  // It is claimed by a mover that will not leave it resident.
+  bool evicting = false;   // Asked to leave, and not yet unmapped.
   std::optional<std::vector<Event>> fences;  // Once its grace is over: what unmapping waits for.
   std::optional<Tick> fetch_due;             // Its key in the fetch queue.
+  std::optional<Tick> staging_due;           // Likewise.
   bool missed = false;                       // A launch asked for that fetch, and no plan had.
 
   struct CopyRequest {
@@ -98,7 +129,8 @@ struct Segment {
     std::vector<Event> fences;
   };
   std::optional<CopyRequest> copy_request;
-  bool copying = false;  // Its backing is being read, so it must not be given up.
+  bool copying = false;
+  bool sampling = false;
 };
 
 }  // namespace forefetch::pinned

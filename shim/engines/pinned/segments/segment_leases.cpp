@@ -23,6 +23,7 @@ void SegmentTable::Abandon(Span segments) {
       own.vitals.Die(stamp, tick);
       own.bulky = false;
       own.tabled = false;
+      own.assay = Assay::AfterDeath(tick);
     });
     // Host memory is given back unasked. Device memory waits until it is wanted.
     if (segment->state != State::kResident && segment->state != State::kEmpty) horizon_.Watch();
@@ -137,7 +138,10 @@ void SegmentTable::EndLaunch(const Work& work) {
   lane->NoteLaunch();
   issued_before_ = std::max(issued_before_, work.tick + 1);
   for (const Access& access : work.accesses) {
-    for (const Segment* segment : In(access.span)) Own(*segment).mentions.Add(lane);
+    for (const Segment* segment : In(access.span)) {
+      Own(*segment).mentions.Add(lane);
+      if (work.kernel != KernelKey::kTransfer) OfferSample(*segment);
+    }
   }
 }
 

@@ -34,7 +34,12 @@ void SegmentTable::Follow(const Segment& segment, Move::Kind kind, Tick due) {
     RequestCopy(segment, due);
     return;
   }
+  if (kind == Move::Kind::kSpill) {
+    SetForm(segment, std::min(segment.form, Form::kPackedOnHost));
+    return;
+  }
   Own(segment).outlook.Expect(due);
+  QueueStaging(segment);
   if (kind == Move::Kind::kBring) {
     // A launch that waits for it has already put it first in line.
     if (segment.waiters > 0 && segment.fetch_due) return;
@@ -121,6 +126,7 @@ void SegmentTable::RequestFetch(const Segment& segment, Tick due) {
   fetches_.emplace(due, segment.range.address);
   Own(segment).fetch_due = due;
   Own(segment).missed = false;
+  QueueStaging(segment);
   requested.SignalAll();
 }
 
@@ -130,8 +136,10 @@ void SegmentTable::DemandFetch(const Segment& segment, Tick launch, bool missed)
 }
 
 void SegmentTable::CancelFetch(const Segment& segment) {
-  if (segment.fetch_due) fetches_.erase({*segment.fetch_due, segment.range.address});
+  if (!segment.fetch_due) return;
+  fetches_.erase({*segment.fetch_due, segment.range.address});
   Own(segment).fetch_due.reset();
+  QueueStaging(segment);
 }
 
 void SegmentTable::CancelRequests() {
@@ -139,9 +147,11 @@ void SegmentTable::CancelRequests() {
     segment->evicting = false;
     segment->fences.reset();
     segment->fetch_due.reset();
+    segment->staging_due.reset();
     segment->copy_request.reset();
   }
   copies_.clear();
+  stagings_.clear();
   in_grace_.clear();
   fenced_.clear();
   fetches_.clear();
@@ -151,6 +161,7 @@ void SegmentTable::CancelRequests() {
 void SegmentTable::RequestCopy(const Segment& segment, Tick due) {
   const Contents& contents = segment.contents;
   if (capturing_ || segment.state != State::kResident || segment.copying || segment.copy_request ||
+      segment.form != Form::kRaw || contents.packing ||
       contents.wasted_copies >= kMostWastedCopies ||
       (!contents.copy.empty() && contents.dirty_streak == 0)) {
     return;
@@ -169,7 +180,7 @@ const Segment* SegmentTable::NextCopy() {
   while (!copies_.empty()) {
     const Segment& segment = *At(copies_.begin()->second);
     if (segment.state == State::kResident && !segment.fences && !segment.vitals.dead() &&
-        segment.may_leave() && segment.offloaded()) {
+        segment.may_leave() && segment.offloaded() && !segment.contents.packing) {
       return &segment;
     }
     CancelCopy(segment);
@@ -214,7 +225,7 @@ const Segment* SegmentTable::NextFetch() {
 }
 
 Bytes SegmentTable::Freeing() const {
-  Bytes bytes = departing_bytes_;
+  Bytes bytes = departing_bytes_ + totals_.to_spill;
   for (const Segment* segment : fenced_) bytes += segment->on_host() ? 0 : segment->size();
   return bytes;
 }

@@ -21,9 +21,20 @@ bool IsSound(const Segment& segment) {
     return chunks.empty() || SizeOf(chunks) == segment.size();
   };
   const Contents& contents = segment.contents;
-  return segment.state == contents.state() && is_whole(contents.backing) &&
-         is_whole(contents.copy) && (segment.state != State::kFar || contents.copy.empty()) &&
+  const bool copy_is_whole =
+      contents.packing ? SizeOf(contents.copy) >= contents.packing->stored && contents.copy_digest
+                       : is_whole(contents.copy);
+  return segment.state == contents.state() && is_whole(contents.backing) && copy_is_whole &&
+         segment.held == contents.form() &&
+         (contents.staged.empty() ||
+          (segment.state == State::kAway && segment.held == Form::kPackedOnHost)) &&
+         (segment.state != State::kFar || contents.copy.empty()) &&
          (segment.pins == 0 || segment.mapped());
+}
+
+void NoteCopy(Segment& segment) {
+  segment.held = segment.contents.form();
+  segment.packed_size = segment.contents.packing ? SizeOf(segment.contents.copy) : 0;
 }
 
 }  // namespace
@@ -32,11 +43,12 @@ SegmentTable::Claim::Claim(SegmentTable& table, const Segment& segment, Errand e
     : table_(&table), segment_(&Own(segment)), errand_(errand) {
   table.mutex.AssertHeld();
   Invariant(segment.state != State::kMoving, "a segment has one claimant");
-  Invariant(!segment.copying, "a segment keeps its backing while that is copied");
+  Invariant(!segment.lent(), "a segment keeps its backing while that is read");
   Invariant(segment.pins == 0, "a pinned segment stays as it is");
   table.Edit(segment, [](Segment& own) { own.state = State::kMoving; });
   if (errand == Errand::kArrival) ++table.arriving_;
-  segment_->departing = errand == Errand::kDeparture;
+  if (errand == Errand::kCopy) ++table.copying_;
+  segment_->departing = errand == Errand::kDeparture || errand == Errand::kCopy;
   if (errand == Errand::kDeparture) {
     ++table.departing_;
     table.departing_bytes_ += segment.size();
@@ -48,15 +60,20 @@ SegmentTable::Claim::~Claim() {
   SegmentTable& table = *table_;
   table.mutex.AssertHeld();
   if (errand_ == Errand::kArrival) --table.arriving_;
+  if (errand_ == Errand::kCopy) --table.copying_;
   if (errand_ == Errand::kDeparture) {
     --table.departing_;
     ++table.departed_;
     table.departing_bytes_ -= segment_->size();
   }
+  table.largest_on_host_ = table.largest_on_host();
   table.Edit(*segment_, [](Segment& own) {
     own.state = own.contents.state();
+    NoteCopy(own);
     if (!own.mapped()) own.mentions.Clear();
   });
+  if (segment_->held == Form::kPackedOnHost)
+    table.largest_on_host_ = std::max(table.largest_on_host_, segment_->packed_size);
   ++table.moves_done_;
   table.Wake();
   if (kCheckInvariants) Invariant(table.Consistent(), "the segment table agrees with itself");
@@ -87,15 +104,29 @@ void SegmentTable::Count(Totals& totals, const Segment& segment, Bytes size) {
   if (segment.state == State::kFar) totals.far += size;
   if (!segment.streamable()) totals.unstreamable += size;
   if (segment.streamable() && live) totals.movable += size;
-  if (live && segment.offloaded()) totals.offloaded += size;
+  if (live && segment.offloaded() && segment.form == Form::kRaw) totals.offloaded += size;
   if (!segment.streamable() && resident) totals.fixed += size;
   if (segment.vitals.has_ended_lease()) totals.expiring += size;
+  if (segment.needs_packing()) totals.to_pack += size;
+  if (segment.held == Form::kRaw) return;
+  const Bytes packed_size = size == segment.size() ? segment.packed_size : -segment.packed_size;
+  totals.packed += size;
+  (segment.held == Form::kPackedOnCard ? totals.packed_on_card : totals.packed_on_host) +=
+      packed_size;
+  if (segment.needs_spilling()) totals.to_spill += packed_size;
 }
 
 void SegmentTable::Tally(const Segment& segment, bool present) {
   const Bytes size = present ? segment.size() : -segment.size();
   Count(totals_, segment, size);
-  if (segment.state == State::kFar) ProcessCounters().far_bytes += size;
+  Counters& counters = ProcessCounters();
+  if (segment.state == State::kFar) counters.far_bytes += size;
+  if (segment.held != Form::kRaw) {
+    AddWithPeak(counters.packed_bytes, counters.peak_packed_bytes, size);
+    (segment.held == Form::kPackedOnCard ? counters.packed_device_bytes
+                                         : counters.packed_host_bytes) +=
+        present ? segment.packed_size : -segment.packed_size;
+  }
   if (!present) return;
   any_unstreamable_.store(totals_.unstreamable > 0, std::memory_order_relaxed);
   if (IsUnbacked(segment)) {
@@ -110,6 +141,7 @@ void SegmentTable::Edit(const Segment& segment, absl::FunctionRef<void(Segment&)
   Tally(segment, false);
   change(Own(segment));
   Tally(segment, true);
+  QueueStaging(segment);
   if (segment.streamable()) return;
   CancelCopy(segment);
   CancelEviction(segment);
@@ -170,10 +202,12 @@ Range SegmentTable::Bounds() const {
 
 Backing SegmentTable::TakeSpareCopy(const Segment& segment) {
   if (segment.state != State::kResident) return {};
-  Contents& contents = Own(segment).contents;
-  contents.copy_digest.reset();
-  contents.copied_early = false;
-  return std::exchange(contents.copy, {});
+  Backing copy;
+  Edit(segment, [&](Segment& own) {
+    copy = own.contents.TakeCopy();
+    NoteCopy(own);
+  });
+  return copy;
 }
 
 void SegmentTable::ForEach(absl::FunctionRef<void(const Segment&)> visit) const {
@@ -202,6 +236,8 @@ bool SegmentTable::Consistent() const {
     const CUdeviceptr address = segment->range.address;
     if (!IsSound(*segment) || (IsUnbacked(*segment) && !unbacked_.contains(address)) ||
         (segment->fetch_due && !fetches_.contains({*segment->fetch_due, address})) ||
+        (segment->staging_due &&
+         (!segment->needs_staging() || !stagings_.contains({*segment->staging_due, address}))) ||
         (!segment->streamable() && (segment->evicting || segment->fetch_due))) {
       return false;
     }

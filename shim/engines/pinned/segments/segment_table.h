@@ -33,16 +33,26 @@ class SegmentTable {
     Bytes stranded = 0;  // Live, and not resident.
     Bytes far = 0;
     Bytes unstreamable = 0;
-    Bytes offloaded = 0;  // Live, and placed where it needs host memory.
-    Bytes movable = 0;    // Live and streamable.
-    Bytes fixed = 0;      // Unstreamable and resident.
-    Bytes expiring = 0;   // Under a lease that has ended while its work may not have.
+    Bytes offloaded = 0;       // Live, and placed where it needs host memory.
+    Bytes movable = 0;         // Live and streamable.
+    Bytes fixed = 0;           // Unstreamable and resident.
+    Bytes expiring = 0;        // Under a lease that has ended while its work may not have.
+    Bytes packed = 0;          // The raw size of those that have packed copies.
+    Bytes packed_on_card = 0;  // What those copies take,
+    Bytes packed_on_host = 0;
+    Bytes to_spill = 0;  // and of the first, what belongs on the host.
+    Bytes to_pack = 0;   // Raw.
 
     bool operator==(const Totals&) const = default;
   };
 
   // What a claim is for. Drains and captures wait for the movers' claims.
-  enum class Errand : std::uint8_t { kInPlace, kArrival, kDeparture };
+  enum class Errand : std::uint8_t {
+    kInPlace,
+    kArrival,
+    kDeparture,
+    kCopy,  // A packed copy crosses the link, and the segment stays away.
+  };
 
   // The sole right to a segment's contents. Make and destroy it under the lock.
   class Claim {
@@ -157,7 +167,7 @@ class SegmentTable {
 
   void Place(const Segment& segment, Placement placement, bool planned) FOREFETCH_LOCKED;
   void ForgetPlacements() FOREFETCH_LOCKED;
-  // Takes the host memory from a resident segment, in use or not. Nothing if it is being moved.
+  // Takes the copy from a resident segment, in use or not. Nothing if it is being moved.
   Backing TakeSpareCopy(const Segment& segment) FOREFETCH_LOCKED;
   void Follow(const Segment& segment, Move::Kind kind, Tick due) FOREFETCH_LOCKED;
   // Whether no kernel yet to be launched can be expected to follow a pointer into the segment.
@@ -188,7 +198,8 @@ class SegmentTable {
   // Device memory that evictions will free without another launch.
   Bytes Freeing() const FOREFETCH_LOCKED;
 
-  // Room that an allocation is waiting for, and that is therefore not the fetcher's.
+  // Room that an allocation, the packer or the stager is waiting for, and that is therefore not the
+  // fetcher's.
   Bytes earmarked() const FOREFETCH_LOCKED { return earmarked_; }
   void Earmark(std::int64_t bytes) FOREFETCH_LOCKED;
 
@@ -210,6 +221,27 @@ class SegmentTable {
   int holds() const FOREFETCH_LOCKED { return holds_; }
   bool may_stream() const FOREFETCH_LOCKED { return streaming_ && !capturing_ && holds_ == 0; }
 
+  // Packing: segment_packing.cpp.
+
+  void SetForm(const Segment& segment, Form form) FOREFETCH_LOCKED;
+  void Revise(const Segment& segment, absl::FunctionRef<void(Assay&)> change) FOREFETCH_LOCKED;
+  void set_takes_samples(bool takes) FOREFETCH_LOCKED { takes_samples_ = takes; }
+  // Bracket a sample of the next segment that is due one. Null if there is none.
+  const Segment* BeginSample() FOREFETCH_LOCKED;
+  void EndSample(const Segment& segment) FOREFETCH_LOCKED;
+  // Of the segments that are packed on the host, the one that is needed first. It may not have
+  // been asked for yet.
+  const Segment* NextToStage() FOREFETCH_LOCKED;
+  // Nothing if the segment is being moved.
+  Backing TakeStaged(const Segment& segment) FOREFETCH_LOCKED;
+  // Of their copies, since there last were none.
+  Bytes largest_on_host() const FOREFETCH_LOCKED {
+    return totals_.packed_on_host > 0 ? largest_on_host_ : 0;
+  }
+  const Segment* NextSpill() const FOREFETCH_LOCKED;
+  // Sends to the host the packed copy that is needed last. False if the card has none.
+  bool RequestSpill() FOREFETCH_LOCKED;
+
  private:
   // Every segment is the table's own, and not const.
   static Segment& Own(const Segment& segment) { return const_cast<Segment&>(segment); }
@@ -221,6 +253,9 @@ class SegmentTable {
   void Wake();
   void RequestCopy(const Segment& segment, Tick due) FOREFETCH_LOCKED;
   void CancelCopy(const Segment& segment) FOREFETCH_LOCKED;
+  void OfferSample(const Segment& segment) FOREFETCH_LOCKED;
+  // After a change to its state, or to when it is needed.
+  void QueueStaging(const Segment& segment) FOREFETCH_LOCKED;
 
   const Tick grace_;
   std::atomic<bool> any_unstreamable_ = false;
@@ -239,6 +274,9 @@ class SegmentTable {
   std::deque<const Segment*> fenced_ ABSL_GUARDED_BY(mutex);
   absl::btree_set<std::pair<Tick, CUdeviceptr>> fetches_ ABSL_GUARDED_BY(mutex);
   absl::btree_set<std::pair<Tick, CUdeviceptr>> copies_ ABSL_GUARDED_BY(mutex);
+  absl::btree_set<std::pair<Tick, CUdeviceptr>> stagings_ ABSL_GUARDED_BY(mutex);
+  absl::btree_set<CUdeviceptr> to_sample_ ABSL_GUARDED_BY(mutex);
+  Bytes largest_on_host_ ABSL_GUARDED_BY(mutex) = 0;
   Bytes earmarked_ ABSL_GUARDED_BY(mutex) = 0;
   int copying_ ABSL_GUARDED_BY(mutex) = 0;
   int arriving_ ABSL_GUARDED_BY(mutex) = 0;
@@ -248,6 +286,7 @@ class SegmentTable {
   std::uint64_t departed_ ABSL_GUARDED_BY(mutex) = 0;
 
   bool streaming_ ABSL_GUARDED_BY(mutex) = false;
+  bool takes_samples_ ABSL_GUARDED_BY(mutex) = false;
   bool forbidden_ ABSL_GUARDED_BY(mutex) = false;
   bool capturing_ ABSL_GUARDED_BY(mutex) = false;
   int holds_ ABSL_GUARDED_BY(mutex) = 0;

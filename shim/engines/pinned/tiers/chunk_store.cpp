@@ -251,6 +251,9 @@ bool ChunkStore::DestroyIdle(Bytes wanted) {
   if (chunk->registered) {
     held_ -= chunk->size;
     registry_.Retire(*chunk, false);
+    // The budget that was reserved for its twin has just come free.
+    const absl::MutexLock lock(&assuring_);
+    Reassure(assurance_);
   } else {
     Unmake(*chunk);
     Refund(chunk->size);
@@ -260,7 +263,11 @@ bool ChunkStore::DestroyIdle(Bytes wanted) {
 
 bool ChunkStore::Charge(Bytes size) {
   if (ledger_ != nullptr) {
-    if (!ledger_->Take(size)) return false;
+    const absl::MutexLock lock(&assuring_);
+    const Bytes assured = std::min<Bytes>(assured_, size);
+    if (!ledger_->Reserve(size - assured)) return false;
+    HostLedger::Redeem(size);
+    assured_ -= assured;
     held_ += size;
     return true;
   }
@@ -270,12 +277,34 @@ bool ChunkStore::Charge(Bytes size) {
 }
 
 void ChunkStore::Refund(Bytes size) {
+  const absl::MutexLock lock(&assuring_);
   held_ -= size;
   if (ledger_ != nullptr) {
-    ledger_->Return(size);
+    HostLedger::Pawn(size);
+    assured_ += size;
+    Reassure(assurance_);
   } else {
     ProcessCounters().device_bytes -= size;
   }
+}
+
+bool ChunkStore::Assure(Bytes total) {
+  const absl::MutexLock lock(&assuring_);
+  return Reassure(total);
+}
+
+bool ChunkStore::Reassure(Bytes total) {
+  const Bytes wanted = Minus(total, held_);
+  if (wanted > assured_ && !ledger_->Reserve(wanted - assured_)) return false;
+  ledger_->Unreserve(Minus(assured_, wanted));
+  assured_ = wanted;
+  assurance_ = total;
+  return true;
+}
+
+bool ChunkStore::ShedOne() {
+  const absl::MutexLock lock(&creating_);
+  return surplus() >= kSharedSizes.front() && DestroyIdle(kSharedSizes.front());
 }
 
 std::optional<Chunk> ChunkStore::Create(Bytes size) {

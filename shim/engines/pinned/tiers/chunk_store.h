@@ -62,7 +62,15 @@ class ChunkStore {
   Registry& registry() { return registry_; }
   const Registry& registry() const { return registry_; }
   // What it holds or could get.
-  Bytes obtainable() const { return held_ + ledger_->left(); }
+  Bytes obtainable() const { return held_ + assured_ + ledger_->left(); }
+  // Reserves what it takes to be sure of holding `total` bytes, however little it holds meanwhile.
+  // False, with nothing changed, if the ledger refuses.
+  [[nodiscard]] bool Assure(Bytes total) ABSL_LOCKS_EXCLUDED(assuring_);
+  // That reservation.
+  Bytes assured() const { return assured_; }
+  // Returns one idle chunk to the driver, if it is beyond the goal.
+  bool ShedOne() ABSL_LOCKS_EXCLUDED(creating_, mutex_);
+  Bytes surplus() const { return Minus(held_, std::max<Bytes>(used_, goal_)); }
 
   void set_limit(Bytes limit) { limit_ = limit; }
   Bytes limit() const { return limit_; }
@@ -81,8 +89,9 @@ class ChunkStore {
   // Destroys an idle chunk, of about `wanted` bytes if there is one.
   bool DestroyIdle(Bytes wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(creating_)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  bool Charge(Bytes size);
-  void Refund(Bytes size);
+  bool Charge(Bytes size) ABSL_LOCKS_EXCLUDED(assuring_);
+  void Refund(Bytes size) ABSL_LOCKS_EXCLUDED(assuring_);
+  bool Reassure(Bytes total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(assuring_);
   std::optional<Chunk> Create(Bytes size);
   std::optional<Chunk> Register(Bytes size);
   // These two only call the driver.
@@ -97,6 +106,10 @@ class ChunkStore {
   std::atomic<Bytes> limit_ = std::numeric_limits<Bytes>::max();
   std::atomic<Bytes> used_ = 0;
   std::atomic<Bytes> held_ = 0;
+
+  absl::Mutex assuring_;
+  Bytes assurance_ ABSL_GUARDED_BY(assuring_) = 0;
+  std::atomic<Bytes> assured_ = 0;
 
   std::atomic<Bytes> goal_ = 0;
   std::atomic<int> takers_ = 0;

@@ -41,6 +41,13 @@ Bytes SizeOf(std::span<const Chunk> chunks) {
   return size;
 }
 
+PageList PagesOf(std::span<const Chunk> chunks) {
+  static_assert(kGranule == codec::kPageBytes);
+  PageList pages;
+  for (const Chunk& chunk : chunks) pages.Append(chunk.alias, chunk.size);
+  return pages;
+}
+
 CUresult Grant(CUdeviceptr address, Bytes size, std::span<const CUdevice> devices) {
   absl::InlinedVector<CUmemAccessDesc, 2> access;
   for (const CUdevice device : devices) {
@@ -77,7 +84,7 @@ CUresult ForEachPiece(std::span<const Chunk> to, std::span<const Chunk> from, By
     done = (done + size) % chunks.front().size;
     if (done == 0) chunks = chunks.subspan(1);
   };
-  while (!to.empty()) {
+  while (!to.empty() && !from.empty()) {
     const Bytes size =
         std::min({to.front().size - to_done, from.front().size - from_done, largest});
     const CUresult result = visit(to.front().alias + to_done, from.front().alias + from_done, size);
@@ -88,11 +95,14 @@ CUresult ForEachPiece(std::span<const Chunk> to, std::span<const Chunk> from, By
   return CUDA_SUCCESS;
 }
 
-CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream) {
-  return ForEachPiece(to, from, SizeOf(to),
-                      [&](CUdeviceptr target, CUdeviceptr source, Bytes size) {
-                        return Cuda().MemcpyAsync(target, source, size, stream);
-                      });
+CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream,
+                    Bytes most) {
+  return ForEachPiece(
+      to, from, SizeOf(to), [&](CUdeviceptr target, CUdeviceptr source, Bytes size) {
+        size = std::min(size, most);
+        most -= size;
+        return size > 0 ? Cuda().MemcpyAsync(target, source, size, stream) : CUDA_SUCCESS;
+      });
 }
 
 std::shared_ptr<Window> Window::Reserve(Bytes size) {

@@ -3,10 +3,12 @@
 
 #include <cuda.h>
 
+#include <limits>
 #include <memory>
 #include <span>
 
 #include "absl/functional/function_ref.h"
+#include "shim/engines/pinned/codec/codec.h"
 #include "shim/engines/pinned/tiers/chunk_store.h"
 
 namespace forefetch::pinned {
@@ -16,14 +18,16 @@ CUresult Map(CUdeviceptr address, std::span<const Chunk> chunks, std::span<const
 CUresult Unmap(CUdeviceptr address, std::span<const Chunk> chunks);
 CUresult Grant(CUdeviceptr address, Bytes size, std::span<const CUdevice> devices);
 
-// Enqueues a copy between backings of the same chunk sizes, one on the host and one on the device.
-// Visits two backings of one size side by side, in pieces of at most `largest` bytes, until a visit
+// Visits the bytes that two backings both have, in pieces of at most `largest` bytes, until a visit
 // fails. It is given the aliases of each piece, and its size.
 CUresult ForEachPiece(std::span<const Chunk> to, std::span<const Chunk> from, Bytes largest,
                       absl::FunctionRef<CUresult(CUdeviceptr, CUdeviceptr, Bytes)> visit);
-CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream);
+// Enqueues a copy of them, or of the first `most`.
+CUresult CopyChunks(std::span<const Chunk> to, std::span<const Chunk> from, CUstream stream,
+                    Bytes most = std::numeric_limits<Bytes>::max());
 
 Bytes SizeOf(std::span<const Chunk> chunks);
+PageList PagesOf(std::span<const Chunk> chunks);
 
 // The addresses of one region.
 //

@@ -86,9 +86,7 @@ CUresult Registry::CopyOut(const Chunk& to, const Chunk& from) {
     if (result == CUDA_SUCCESS)
       result = Cuda().MemcpyAsync(to.alias + at, relay_, kRelayBytes, stream);
   }
-  CUresult ended = Cuda().StreamSynchronize(stream);
-  // Neither chunk may change hands before the copies have ended.
-  if (ended != CUDA_SUCCESS) ended = Cuda().StreamSynchronize(stream);
+  const CUresult ended = stream_->Drain();
   return result != CUDA_SUCCESS ? result : ended;
 }
 
