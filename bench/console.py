@@ -20,6 +20,8 @@ _SHOWN_COUNTERS = {
     "resyncs": ("resyncs", 1),
     "stall_ns": ("stall ms", 1e6),
     "bytes_discarded": ("discarded MB", 1e6),
+    "bytes_unpacked": ("unpacked MB", 1e6),
+    "packed_device_bytes": ("packed on the card MB", 1e6),
     "host_bytes": ("host MB", 1e6),
 }
 # Title, key, divisor, decimals.

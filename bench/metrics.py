@@ -16,6 +16,7 @@ _COUNTERS = (
     "launches",
     "bytes_to_gpu",
     "bytes_to_host",
+    "bytes_unpacked",
     "bytes_found_clean",
     "prefetches",
     "misses",
@@ -30,7 +31,7 @@ _COUNTERS = (
     "examined_launches",
     "short_launches",
 )
-_LEVELS = ("device_bytes", "host_bytes")
+_LEVELS = ("device_bytes", "host_bytes", "packed_device_bytes")
 
 
 def steady(values: list[float]) -> list[float]:
