@@ -14,6 +14,8 @@ namespace {
 // shortens it by that one.
 constexpr double kLeastDelay = 0.1;
 constexpr double kLeastGain = 0.05;
+// What is packed stays so when its plan ends, and serves whatever the program does next.
+constexpr double kLivesOfAForm = 4;
 // In typical units.
 constexpr double kFirstSlack = 3;
 constexpr std::array kOtherSlacks = {1.0, 2.0, 4.0, 6.0};
@@ -184,8 +186,10 @@ Bytes PackableBytes(const Plan& plan, const Packables& packables) {
 }
 
 void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
-                     const Packables& packables, const Incumbents& incumbents) {
+                     const Packables& packables, const Incumbents& now) {
   if (timeline.measured_ns == 0 || costs.unpack_bytes_per_ns == 0) return;
+  Incumbents incumbents = now;
+  incumbents.laps *= kLivesOfAForm;
   const Price raw = PacedPriceOf(timeline, plan.absences, 0, costs, incumbents);
   const double resident_ns = PacedPriceOf(timeline, {}, 0, costs, incumbents).lap;
   plan.link_limited = raw.lap > (1 + kLeastDelay) * resident_ns;
@@ -202,10 +206,10 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
     plan.link_limited = true;
     plan.laps_until_review.reset();
     if (raw.lap < (1 - kLeastGain) * best.price.lap)
-      plan.laps_until_review = incumbents.LapsUntilItPays(raw, best.price);
+      plan.laps_until_review = now.LapsUntilItPays(raw, best.price);
   } else if (best.price.lap < (1 - kLeastGain) * raw.lap) {
     plan.laps_until_review = std::min(plan.laps_until_review.value_or(kNever),
-                                      incumbents.LapsUntilItPays(best.price, raw));
+                                      now.LapsUntilItPays(best.price, raw));
   }
 }
 

@@ -14,6 +14,6 @@ Bytes PackableBytes(const Plan& plan, const Packables& packables);
 // but frees only a part of its room, so more units must move. The lap's time therefore falls with
 // the room given to packed units until the link keeps up, and then rises.
 void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
-                     const Packables& packables, const Incumbents& incumbents);
+                     const Packables& packables, const Incumbents& now);
 
 }  // namespace forefetch

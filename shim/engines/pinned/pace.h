@@ -28,7 +28,7 @@ class Pace {
  private:
   static constexpr double kLongestPause = 200e3;
   static constexpr double kSlowestLaunch = 50e3;
-  static constexpr double kForgotten = 1.0 / 1024;
+  static constexpr double kForgotten = 1.0 / 256;
 
   Tick tick_ = 0;
   std::int64_t left_ns_ = 0;
