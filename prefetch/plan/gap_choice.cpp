@@ -98,7 +98,7 @@ void Take(const Timeline& timeline, std::span<const std::size_t> order, LevelTre
 }  // namespace
 
 SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
-                             const absl::flat_hash_set<UnitId>& preferred)
+                             const absl::flat_hash_set<UnitId>& preferred, const absl::flat_hash_set<UnitId>& avoided)
     : timeline_(timeline), order_(timeline.gaps.size()) {
   std::vector<std::size_t> units(timeline.units.size());
   std::iota(units.begin(), units.end(), 0);
@@ -113,7 +113,7 @@ SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
   };
   const auto group = [&](std::size_t unit) {
     const Timeline::Unit& self = timeline.units[unit];
-    const int reluctance = self.size > largest ? 2 : 1;
+    const int reluctance = self.size > largest || avoided.contains(self.id) ? 2 : 1;
     return std::pair(length_class(longest[unit]), preferred.contains(self.id) ? 0 : reluctance);
   };
   std::ranges::stable_sort(units, {}, group);

@@ -17,9 +17,11 @@ using GapChoice = std::vector<std::size_t>;
 // because the room in which a unit is streamed is lost to the resident set.
 class SpreadChooser {
  public:
-  // Among gaps of similar length, those of `preferred` units come first.
+  // Among gaps of similar length, those of `preferred` units come first, and those of `avoided`
+  // ones last.
   SpreadChooser(const Timeline& timeline, Bytes largest,
-                const absl::flat_hash_set<UnitId>& preferred = {});
+                const absl::flat_hash_set<UnitId>& preferred = {},
+                const absl::flat_hash_set<UnitId>& avoided = {});
   GapChoice Choose(std::int64_t allowance) const;
   // Prefers a shorter gap that ends while the link is idle to a longer one that would be late. The
   // link carries `bytes_per_cycle` while the kernels run, and at most `slack` ahead of them.

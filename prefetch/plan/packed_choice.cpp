@@ -16,9 +16,9 @@ constexpr double kLeastDelay = 0.1;
 constexpr double kLeastGain = 0.05;
 // What is packed stays so when its plan ends, and serves whatever the program does next.
 constexpr double kLivesOfAForm = 4;
-// In typical units.
+// In typical units. With less than two, a stale pointer's miss displaces what is needed next.
 constexpr double kFirstSlack = 3;
-constexpr std::array kOtherSlacks = {1.0, 2.0, 4.0, 6.0};
+constexpr std::array kOtherSlacks = {2.0, 4.0, 6.0};
 // The room for packed units is tried in this many steps, and then in ever finer ones.
 constexpr Bytes kSteps = 6;
 constexpr int kRefinements = 2;
@@ -70,11 +70,15 @@ class Search {
     if (largest_ == 0) return {};
     // Units of one size take over each other's memory as it is.
     absl::flat_hash_set<UnitId> alike;
+    absl::flat_hash_set<UnitId> raw;
     for (std::size_t unit = 0; unit < candidates_.size(); ++unit) {
-      if (candidates_[unit] != nullptr && timeline_.units[unit].size == typical_)
+      if (candidates_[unit] == nullptr) {
+        raw.insert(timeline_.units[unit].id);
+      } else if (timeline_.units[unit].size == typical_) {
         alike.insert(timeline_.units[unit].id);
+      }
     }
-    const SpreadChooser chooser(timeline_, typical_ + (typical_ / 2), alike);
+    const SpreadChooser chooser(timeline_, typical_ + (typical_ / 2), alike, raw);
 
     const Bytes slack = SlackOf(kFirstSlack);
     const Bytes most = Minus(capacity_, slack + StagingRoom(largest_, capacity_) + (2 * typical_));

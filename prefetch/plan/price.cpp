@@ -17,6 +17,8 @@ constexpr double kHostBoundShare = 0.7;
 constexpr std::array kLaunchNs = {2e3, 15e3};
 // What hidden transfers are taken to cost all the same, as a share of their time.
 constexpr double kTrafficWeight = 0.08;
+// What a round trip costs the launching thread, in hints, fences and contention.
+constexpr double kHostNsPerMove = 60e3;
 constexpr double kPinnedBytesPerNs = 3;
 
 // The plan's time over the floor, summed over the kinds of loop that this one may be.
@@ -99,7 +101,9 @@ Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences,
 
 Price PacedPriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes staging,
                    const Costs& costs, const Incumbents& incumbents) {
-  return {TimedPenalty(timeline, absences, costs, {&costs.launch_ns, 1}, staging),
+  const double pace = costs.launch_ns + (kHostNsPerMove * static_cast<double>(absences.size()) /
+                                         static_cast<double>(timeline.length));
+  return {TimedPenalty(timeline, absences, costs, {&pace, 1}, staging),
           ChangeNs(timeline, absences, costs, incumbents.streamed) +
               ReformNs(absences, costs, incumbents)};
 }

@@ -26,6 +26,8 @@ class Event {
   // record that, so there this waits for the work instead.
   static Event RecordAll(CUcontext context);
 
+  bool operator==(const Event&) const = default;
+
   Progress Query() const;
   // Polls, so it is still kPending after `limit`.
   Progress Await(absl::Duration limit) const;

@@ -65,6 +65,10 @@ Mover::Outcome Evictor::Begin() {
 }
 
 Mover::Outcome Evictor::BeginDeparture() {
+  // A driver call may wait for the other mover's, so polling does not hold the lock.
+  if (awaited_ && WhileUnlocked(table.mutex, [&] { return awaited_->Query(); }) != Event::Progress::kPending)
+    awaited_.reset();
+  if (!table.may_stream()) return Outcome::kIdle;
   const Segment* segment = departures_.size() < kMostInFlight ? NextToLeave() : nullptr;
   const auto writes = [](const Departure& departure) { return departure.written.has_value(); };
   const auto needs_host = [](const Segment* leaving) {
@@ -79,7 +83,9 @@ Mover::Outcome Evictor::BeginDeparture() {
   if (segment == nullptr) return Outcome::kIdle;
   Event::Progress progress = Event::Progress::kDone;
   for (const Event& fence : *segment->fences) {
-    if (progress == Event::Progress::kDone) progress = fence.Query();
+    if (progress != Event::Progress::kDone) break;
+    progress = fence == awaited_ ? Event::Progress::kPending : fence.Query();
+    if (progress == Event::Progress::kPending) awaited_ = fence;
   }
   if (progress == Event::Progress::kPending) return Outcome::kAwaitsGpu;
 
@@ -152,7 +158,11 @@ bool Evictor::Poll(Departure& departure) const {
   if (departure.checksum) {
     const Event::Progress progress = departure.checksum->done.Query();
     if (progress == Event::Progress::kPending) return false;
-    if (progress == Event::Progress::kFailed) departure.checksum.reset();
+    if (progress == Event::Progress::kFailed) {
+      departure.checksum.reset();
+    } else {
+      departure.checksum->done = {};  // Destroying it is a driver call too.
+    }
   }
   if (departure.attempt) {
     const Event::Progress progress = packer_->Poll(*departure.attempt);

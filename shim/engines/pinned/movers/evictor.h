@@ -69,6 +69,7 @@ class Evictor final : public Mover {
   std::optional<Sampler> sampler_;
   std::optional<Packer> packer_;
   Spiller spiller_{table, tiers, link()};
+  std::optional<Event> awaited_;  // A fence that was pending when it was last polled.
   std::list<Departure> departures_;
 };
 

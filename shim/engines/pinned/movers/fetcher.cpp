@@ -92,11 +92,18 @@ bool Fetcher::FinishFirst(std::deque<Transfer>& queue) {
   Contents& contents = queue.front().claim.contents();
   {
     const Unlocked unlocked(table.mutex);
-    const Event::Progress progress = queue.front().end.Query();
+    Transfer& first = queue.front();
+    const Event::Progress progress = first.end.Query();
     if (progress == Event::Progress::kPending) return false;
     contents.mapped =
         progress == Event::Progress::kDone &&
         Map(segment.range.address, contents.backing, tiers.accessors()) == CUDA_SUCCESS;
+    if (contents.packing) {
+      tiers.NoteUnpacking(segment.size(), first.start, first.end);
+    } else {
+      tiers.NoteTransfer(segment.size(), first.start, first.end);
+    }
+    first.start = first.end = {};  // Destroying them is a driver call too.
   }
   Transfer transfer = std::move(queue.front());
   queue.pop_front();
@@ -108,11 +115,6 @@ bool Fetcher::FinishFirst(std::deque<Transfer>& queue) {
   tiers.staging.TakeBack(contents.staged);
   ReportMove({transfer.began_ns, 0, tiers.device(), segment.place.allocation, segment.place.offset,
               segment.size(), tracer::Direction::kToGpu, transfer.cause, packed, packed});
-  if (packed) {
-    tiers.NoteUnpacking(segment.size(), transfer.start, transfer.end);
-  } else {
-    tiers.NoteTransfer(segment.size(), transfer.start, transfer.end);
-  }
   if (segment.placement == Placement::kResident || (packed && segment.form == Form::kRaw))
     mapper.DropCopy(transfer.claim);
   return true;

@@ -16,7 +16,9 @@ constexpr Bytes kMostSpare = MiB(1536);
 constexpr Bytes kLargestNext = MiB(128);
 constexpr Tick kLaunchesPerPeak = 8192;
 // What packing has freed goes back a chunk at a time, since unpinning holds up mapping too.
-constexpr Tick kLaunchesPerShedding = 128;
+constexpr Tick kLaunchesPerShedding = 256;
+// And only when a few requests have done without it.
+constexpr Tick kLaunchesPerPackedPeak = 32'768;
 
 }  // namespace
 
@@ -29,6 +31,7 @@ void Pinner::SetGoal(Bytes beyond) {
   peaks_[0] = std::max(
       peaks_[0],
       loading_ ? most : std::clamp(totals.offloaded + totals.packed_on_host, overflow, most));
+  if (totals.packed > 0) peaks_[0] = std::max(peaks_[0], host_.used());
   host_.set_goal(std::max(peaks_[0], peaks_[1]) + (loading_ && overflow > 0 ? beyond : 0));
 }
 
@@ -50,7 +53,7 @@ bool Pinner::MayRegister() const {
 void Pinner::Anticipate() {
   table_.mutex.AssertHeld();
   launched_ = true;
-  if (table_.now() - peak_since_ > kLaunchesPerPeak) {
+  if (table_.now() - peak_since_ > (table_.totals().packed > 0 ? kLaunchesPerPackedPeak : kLaunchesPerPeak)) {
     peaks_ = {0, peaks_[0]};
     peak_since_ = table_.now();
   }
