@@ -9,6 +9,8 @@ namespace forefetch {
 
 enum class Form : std::uint8_t { kRaw, kPackedOnHost, kPackedOnCard };
 
+constexpr bool WorthPacking(Bytes stored, Bytes raw) { return stored <= raw - (raw / 10); }
+
 // A unit that samples have shown to pack well.
 struct Packable {
   Bytes stored = 0;     // What crosses the link.

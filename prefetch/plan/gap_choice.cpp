@@ -98,7 +98,8 @@ void Take(const Timeline& timeline, std::span<const std::size_t> order, LevelTre
 }  // namespace
 
 SpreadChooser::SpreadChooser(const Timeline& timeline, Bytes largest,
-                             const absl::flat_hash_set<UnitId>& preferred, const absl::flat_hash_set<UnitId>& avoided)
+                             const absl::flat_hash_set<UnitId>& preferred,
+                             const absl::flat_hash_set<UnitId>& avoided)
     : timeline_(timeline), order_(timeline.gaps.size()) {
   std::vector<std::size_t> units(timeline.units.size());
   std::iota(units.begin(), units.end(), 0);

@@ -212,8 +212,8 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
     if (raw.lap < (1 - kLeastGain) * best.price.lap)
       plan.laps_until_review = now.LapsUntilItPays(raw, best.price);
   } else if (best.price.lap < (1 - kLeastGain) * raw.lap) {
-    plan.laps_until_review = std::min(plan.laps_until_review.value_or(kNever),
-                                      now.LapsUntilItPays(best.price, raw));
+    plan.laps_until_review =
+        std::min(plan.laps_until_review.value_or(kNever), now.LapsUntilItPays(best.price, raw));
   }
 }
 

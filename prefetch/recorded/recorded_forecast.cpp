@@ -17,6 +17,8 @@ using Launches = std::span<const RecordedDevice::Launch>;
 // No GPU reads its own memory faster, so a kernel's time bounds what it read.
 constexpr double kFastestMemoryBytesPerNs = 5000;
 constexpr double kUsualLinkBytesPerNs = 55;
+// The cost of taking a plan up is then no reason to do without it.
+constexpr double kLapsOfALongRun = 1e6;
 
 double Duration(Launches launches) {
   double total = 0;
@@ -96,11 +98,25 @@ double Forecaster::ResidentNs() const {
   return PredictCycleNs({}, {gpu_ns_, host_ns_, waits_for_}, {});
 }
 
-Forecast Forecaster::At(Bytes budget, const Costs& costs) const {
+Cycle Forecaster::TimedCycle() const {
+  Cycle cycle = loop_.cycle;
+  auto counted = gpu_ns_.begin();
+  for (Use& use : cycle.uses) {
+    const auto end = gpu_ns_.begin() + use.tick + 1;
+    use.ns = static_cast<float>(std::reduce(std::exchange(counted, end), end));
+  }
+  return cycle;
+}
+
+Forecast Forecaster::At(Bytes budget, const Costs& costs, const Packables& packables) const {
   FarTimes far_times = loop_.far_times;
   for (auto& [key, ns] : far_times) ns *= recorded_link_ / costs.link_bytes_per_ns;
   const Bytes capacity = std::max(budget, unplanned_bytes_) - unplanned_bytes_;
-  Forecast forecast{MakePlan(loop_.cycle, capacity, costs, far_times)};
+  Costs paced = costs;
+  paced.launch_ns =
+      std::reduce(host_ns_.begin(), host_ns_.end()) / static_cast<double>(host_ns_.size());
+  Forecast forecast{MakePlan(packables.empty() ? loop_.cycle : TimedCycle(), capacity, paced,
+                             far_times, {.laps = kLapsOfALongRun}, packables)};
 
   absl::flat_hash_set<UnitId> far;
   for (const Plan::Unit& unit : forecast.plan.units) {
@@ -115,9 +131,11 @@ Forecast Forecaster::At(Bytes budget, const Costs& costs) const {
       gpu_ns[use.tick] += far_times.at(use.far_key()) * use.far_share();
     }
   }
-  forecast.step_ns = PredictCycleNs(forecast.plan.absences, {gpu_ns, host_ns_, waits_for_}, costs);
+  forecast.step_ns = PredictCycleNs(forecast.plan.absences, {gpu_ns, host_ns_, waits_for_}, costs,
+                                    forecast.plan.staging);
   // Furthest-next-use is not optimal for units of unequal size.
-  const Bytes least = std::min(FurthestNextUseBytes(near, capacity), forecast.plan.bytes_per_cycle);
+  const Bytes least =
+      std::min(FurthestNextUseBytes(near, capacity), forecast.plan.restored_per_cycle);
   forecast.floor_ns = std::max(ResidentNs(), static_cast<double>(least) / costs.link_bytes_per_ns);
   return forecast;
 }

@@ -11,7 +11,7 @@ namespace forefetch {
 struct Forecast {
   Plan plan;
   double step_ns = 0;
-  double floor_ns = 0;  // The longer of the resident step and the least possible transfer.
+  double floor_ns = 0;  // The longer of the resident step and the least transfer of raw bytes.
 };
 
 class Forecaster {
@@ -27,11 +27,13 @@ class Forecaster {
   Bytes LeastBudget() const;
   double ResidentNs() const;
 
-  Forecast At(Bytes budget, const Costs& costs) const;
+  Forecast At(Bytes budget, const Costs& costs, const Packables& packables = {}) const;
 
  private:
   void TakeTimes(const RecordedDevice& device);
   void EstimateFarTimes();
+  // With the kernels' times, on which packing depends.
+  Cycle TimedCycle() const;
 
   RecordedCycle loop_;
   Bytes unplanned_bytes_;

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "prefetch/recorded/recorded_packing.h"
 
 namespace forefetch {
 namespace {
@@ -93,11 +94,17 @@ class Gatherer {
     far_costs_[{event.allocation, event.offset}] = event.cycle_ns;
   }
   void operator()(const tracer::Link& event) {
-    run_.devices[event.device].link_bytes_per_ns = static_cast<double>(event.to_gpu) / 1e9;
+    RecordedDevice& device = run_.devices[event.device];
+    device.link_bytes_per_ns = static_cast<double>(event.to_gpu) / 1e9;
+    device.unpack_bytes_per_ns = static_cast<double>(event.unpack) / 1e9;
+  }
+  void operator()(const tracer::Sample& event) {
+    if (samples_.size() < RecordedRun::kMostLaunches) samples_.push_back(event);
   }
   void operator()(const tracer::Move& event) {
     if (event.direction != tracer::Direction::kToHost || event.cause != tracer::MoveCause::kPlan)
       return;
+    if (event.packed && !event.clean) return;  // Only its copy has moved.
     // A segment's first departure is written back whether or not it changed.
     if (!allocations_.contains(event.allocation) || have_left_.size() >= kMostUses ||
         have_left_.emplace(event.allocation, event.offset).second) {
@@ -117,6 +124,8 @@ class Gatherer {
     NumberLaunches();
     NameAllocations();
     AddUses(reading.signatures);
+    for (auto& [ordinal, device] : run_.devices)
+      device.packables = SampledPackables(device, samples_, granularity_);
     for (const auto& [device, bytes] : departures_) {
       if (bytes.second > 0) run_.devices[device].dirty_share = bytes.first / bytes.second;
     }
@@ -304,6 +313,7 @@ class Gatherer {
   std::vector<Lifetime> lifetimes_;
   std::vector<tracer::Launch> launches_;
   std::vector<Touch> touches_;
+  std::vector<tracer::Sample> samples_;
   std::size_t uses_ = 0;
   Bytes largest_ = 0;
   Bytes name_bytes_ = 0;

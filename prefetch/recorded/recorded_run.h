@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "prefetch/learn/reach.h"
 #include "prefetch/model/identity.h"
+#include "prefetch/model/packing.h"
 #include "tracer/format/profile_reader.h"
 
 namespace forefetch {
@@ -44,7 +45,9 @@ struct RecordedDevice {
   absl::flat_hash_map<UnitId, double> far_cycle_ns;  // Of the units that the run read far.
   Bytes unplanned_bytes = 0;  // The most that small allocations took at once.
   double link_bytes_per_ns = 0;
+  double unpack_bytes_per_ns = 0;
   std::optional<double> dirty_share;
+  Packables packables;
 };
 
 struct RecordedRun {

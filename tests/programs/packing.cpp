@@ -33,6 +33,11 @@ struct Decoder : Model {
 
   // Runs it until, under forefetch, packing has settled. Returns how much is then packed.
   std::uint64_t Settle() const {
+    // On simgpu a kernel's time includes its wait for a late fetch, so it is first timed without.
+    for (int i = 0; i < 6; ++i) {
+      Read(layers.back());
+      Ok(cudaStreamSynchronize(stream));
+    }
     Run(10);
     return Summary("packed_bytes");
   }

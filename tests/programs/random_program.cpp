@@ -2,7 +2,8 @@
 // leaves behind. The output depends on the flags alone, never on timing or on the card.
 //
 // The program moves between phases, each a loop, and now and then does something out of turn. With
-// --tensors, its memory comes from the stand-in for PyTorch's allocator.
+// --tensors, its memory comes from the stand-in for PyTorch's allocator. With --weights, most of
+// it is of a kind that packs, and it is written less often.
 #include <array>
 #include <functional>
 #include <future>
@@ -10,6 +11,7 @@
 #include <thread>
 
 #include "tests/programs/tensors.h"
+#include "tests/programs/weights.h"
 
 namespace sample {
 namespace {
@@ -21,6 +23,7 @@ struct Shape {
   bool alone;            // No other thread uses CUDA, so the legacy stream is safe beside captures.
   bool late_pointers;
   bool tensors;
+  bool weights;
 };
 
 class Program {
@@ -69,7 +72,8 @@ class Program {
 
   std::size_t DrawSize() {
     if (Chance(8)) return (1 + Draw(kMiB / 4)) * sizeof(Word);
-    const std::size_t mib = Chance(24) ? shape_.largest_mib : 3 + Draw(shape_.tensors ? 7 : 4);
+    const std::size_t least = shape_.weights ? 7 : 3;
+    const std::size_t mib = Chance(24) ? shape_.largest_mib : least + Draw(shape_.tensors ? 7 : 4);
     return (mib * kMiB) - (Chance(2) ? Draw(4096) * sizeof(Word) : 0);
   }
 
@@ -90,6 +94,12 @@ class Program {
     slot.home = streams_[slot.stream];
     const auto create = shape_.tensors ? NewTensor : Chance(3) ? NewBufferAsync : NewBuffer;
     slot.buffer = create(bytes, random_(), slot.home);
+    if (shape_.weights) Reload(slot.buffer, slot.home);
+  }
+
+  void Reload(Buffer buffer, cudaStream_t stream) {
+    const auto dtype = static_cast<simgpu::Dtype>(Chance(4) ? Draw(4) : 0);
+    FillWeights(buffer, dtype, random_(), stream);
   }
 
   // Its home stream may reuse it at once, so that or the allocator must wait for its last user.
@@ -182,7 +192,7 @@ class Program {
 
   Step DrawStep(Slot& slot, std::size_t stream) {
     Slot& other = DrawSlot();
-    switch (Draw(16)) {
+    switch (Draw(shape_.weights ? 32 : 16)) {
       case 0:
       case 1:
         return [=, this, &slot, &other] {
@@ -235,6 +245,8 @@ class Program {
     Slot& slot = DrawSlot();
     const std::size_t stream = DrawStream();
     if (shape_.tensors && Chance(3)) return Replace(slot);
+    if (shape_.weights && Chance(6))
+      return Reload(DrawPart(Use(slot, stream), slot.buffer.words), streams_[stream]);
     switch (Draw(shape_.late_pointers ? 16 : 12)) {
       case 0:  // One word of data that may have been read-only until now.
         return Stir(DrawPart(Use(slot, stream), 1), Use(sum_, stream), streams_[stream]);
@@ -311,19 +323,22 @@ int main(int argc, char** argv) {
   std::uint64_t threads = 1;
   std::uint64_t late = 0;
   std::uint64_t tensors = 0;
+  std::uint64_t weights = 0;
   simgpu::ParseFlags({argv + 1, argv + argc},
                      {{"--seed", &seed, 0},
                       {"--size", &size, kMiB},
                       {"--visits", &visits, 1},
                       {"--threads", &threads, 1},
                       {"--late-pointers", &late, 0},
-                      {"--tensors", &tensors, 0}},
+                      {"--tensors", &tensors, 0},
+                      {"--weights", &weights, 0}},
                      "[--seed N] [--size SIZE] [--visits N] [--threads N] [--late-pointers 1] "
-                     "[--tensors 1]");
+                     "[--tensors 1] [--weights 1]");
   std::vector<std::future<std::vector<sample::Word>>> others;
   for (std::uint64_t i = 1; i < threads; ++i) {
     std::packaged_task task([=] {
-      return sample::Program(seed + (i << 32U), {size / 8, 4, visits, false, false, tensors != 0})
+      return sample::Program(seed + (i << 32U),
+                             {size / 8, 4, visits, false, false, tensors != 0, weights != 0})
           .Run();
     });
     others.push_back(task.get_future());
@@ -331,7 +346,8 @@ int main(int argc, char** argv) {
     std::thread(std::move(task)).detach();
   }
   std::vector output =
-      sample::Program(seed, {size, 18, visits, threads == 1, late != 0, tensors != 0}).Run();
+      sample::Program(seed, {size, 18, visits, threads == 1, late != 0, tensors != 0, weights != 0})
+          .Run();
   for (auto& other : others) std::ranges::copy(other.get(), std::back_inserter(output));
   for (const sample::Word word : output) sample::Print(word);
   if (tensors != 0) sample::Finish();

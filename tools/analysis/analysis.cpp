@@ -99,17 +99,18 @@ class Pass {
   }
 
   void On(const tracer::Move& move) {
-    if (move.clean) analysis_.bytes_found_clean += move.bytes;
-    if (moves_are_migrations_) return;
     const bool to_host = move.direction == tracer::Direction::kToHost;
+    if (move.clean)
+      (to_host ? analysis_.bytes_found_clean : analysis_.bytes_unpacked) += move.bytes;
+    if (moves_are_migrations_ || (move.packed && move.clean)) return;
     Mark(to_host ? ChartData::kToHost : ChartData::kToGpu, {move.allocation, move.offset},
          move.bytes, move.time_ns);
     if (move.clean) return;
     const Tally tally = Paged(to_host, {move.allocation, move.offset}, move.bytes, move.time_ns,
                               Charge::kConsumerToo);
     Count(kNoLaunch, move.time_ns, tally);
-    Transfer({to_host ? move.device : kHost, to_host ? kHost : move.device, NameOf(move.cause),
-              Flows::kByEngine},
+    Transfer({to_host ? move.device : kHost, to_host ? kHost : move.device,
+              move.packed ? "packed" : NameOf(move.cause), Flows::kByEngine},
              move.bytes, move.time_ns, move.end_ns);
   }
 

@@ -63,6 +63,7 @@ struct Analysis {
   bool has_tensors = false;  // Whether any profile has a tensor or a discard.
   std::uint64_t tensors_made = 0;
   std::uint64_t bytes_found_clean = 0;
+  std::uint64_t bytes_unpacked = 0;
   std::uint64_t thrashing = 0;
   std::uint64_t throttling = 0;
   std::uint64_t remote_maps = 0;

@@ -18,12 +18,15 @@ constexpr std::size_t kRowsShown = 12;
 constexpr std::size_t kLongestName = 56;
 // In the order of Placement.
 constexpr std::array kPlacements = {"resident", "streamed", "far"};
+// In the order of Form.
+constexpr std::array kForms = {"streamed", "packed on the host", "packed on the card"};
 
 // An allocation, or adjacent pieces of one that share a placement.
 struct Row {
   tracer::AllocationId allocation = 0;
   Bytes offset = 0;
   Placement placement{};
+  Form form{};
   Bytes size = 0;
   Bytes fetched = 0;
   Tick first_use = kNever;
@@ -40,20 +43,22 @@ std::vector<Row> RowsOf(const Plan& plan, const RecordedDevice& device) {
   for (const auto& [place, unit] : by_place) {
     const bool adjoins =
         !rows.empty() && rows.back().placement == unit->placement &&
+        rows.back().form == unit->form &&
         place == std::pair(rows.back().allocation, rows.back().offset + rows.back().size);
-    if (!adjoins) rows.push_back({place.first, place.second, unit->placement});
+    if (!adjoins) rows.push_back({place.first, place.second, unit->placement, unit->form});
     rows.back().size += unit->size;
     row_of[unit->id] = rows.size() - 1;
   }
   for (const Plan::Absence& absence : plan.absences)
-    rows[row_of.at(absence.unit)].fetched += absence.size;
+    rows[row_of.at(absence.unit)].fetched += absence.traffic();
   for (const Use& use : plan.cycle.uses) {
     if (!use.touches_memory()) continue;
     Tick& first = rows[row_of.at(use.unit)].first_use;
     first = std::min(first, use.tick);
   }
-  std::ranges::stable_sort(rows, std::greater{},
-                           [](const Row& row) { return std::pair(row.placement, row.size); });
+  std::ranges::stable_sort(rows, std::greater{}, [](const Row& row) {
+    return std::tuple(row.placement, row.form, row.size);
+  });
   return rows;
 }
 
@@ -81,7 +86,7 @@ class PlanCommand final : public Command {
     if (absl::Status status = scenario_.Load({&budget_, 1}); !status.ok()) return status;
     const absl::StatusOr<Bytes> budget = scenario_.Resolve(budget_);
     if (!budget.ok()) return budget.status();
-    const Forecast forecast = scenario_.forecaster().At(*budget, scenario_.costs());
+    const Forecast forecast = scenario_.At(*budget);
     const std::vector<Row> rows = RowsOf(forecast.plan, scenario_.device());
 
     std::string next = "add -o FILE to write a profile for forefetch run --profile";
@@ -98,18 +103,28 @@ class PlanCommand final : public Command {
   }
 
  private:
+  static std::string Packed(const Plan& plan) {
+    const Bytes on_card = plan.BytesIn(Form::kPackedOnCard);
+    const Bytes on_host = plan.BytesIn(Form::kPackedOnHost);
+    if (on_card + on_host == 0) return "";
+    return absl::StrFormat(
+        "           %10s  of it is packed on the card, in %s\n"
+        "           %10s  of it is packed on the host\n",
+        FormatBytes(on_card), FormatBytes(plan.packed_on_card), FormatBytes(on_host));
+  }
+
   static std::string Totals(const Forecast& forecast, Bytes budget) {
     const Plan& plan = forecast.plan;
     return absl::StrFormat(
         "\nIn %s, a step takes %s; its floor is %s.\n"
         "  resident %10s  stays on the card\n"
-        "  streamed %10s  %s is fetched a step\n"
+        "  streamed %10s  %s is fetched a step\n%s"
         "  far      %10s  read in host memory\n",
         FormatBytes(budget), FormatDuration(Saturated(forecast.step_ns)),
         FormatDuration(Saturated(forecast.floor_ns)),
         FormatBytes(plan.BytesPlaced(Placement::kResident)),
         FormatBytes(plan.BytesPlaced(Placement::kStreamed)), FormatBytes(plan.bytes_per_cycle),
-        FormatBytes(plan.BytesPlaced(Placement::kFar)));
+        Packed(plan), FormatBytes(plan.BytesPlaced(Placement::kFar)));
   }
 
   std::string LaunchName(Tick tick) const {
@@ -121,15 +136,20 @@ class PlanCommand final : public Command {
 
   std::string Table(const std::vector<Row>& rows) const {
     std::string out = "\n";
-    const auto line = [&](const auto&... cells) {
-      absl::StrAppendFormat(&out, "  %10s %12s %10s  %-9s %10s  %s\n", cells...);
+    const bool packs = std::ranges::count(rows, Form::kRaw, &Row::form) < std::ssize(rows);
+    const auto line = [&](const auto& allocation, const auto& offset, const auto& size,
+                          const char* placement, const auto&... rest) {
+      absl::StrAppendFormat(&out, "  %10s %12s %10s  %-*s %10s  %s\n", allocation, offset, size,
+                            packs ? 18 : 9, placement, rest...);
     };
     line("allocation", "offset", "size", "placement", "fetched", "first used by");
     const std::size_t shown = all_ ? rows.size() : std::min(rows.size(), kRowsShown);
     for (const Row& row : std::span(rows).first(shown)) {
       line(absl::StrCat(row.allocation), absl::StrCat(row.offset), FormatBytes(row.size),
-           kPlacements.at(static_cast<std::size_t>(row.placement)), FormatBytes(row.fetched),
-           LaunchName(row.first_use));
+           row.placement == Placement::kStreamed
+               ? kForms.at(static_cast<std::size_t>(row.form))
+               : kPlacements.at(static_cast<std::size_t>(row.placement)),
+           FormatBytes(row.fetched), LaunchName(row.first_use));
     }
     if (shown < rows.size()) {
       absl::StrAppend(&out, "  and ", FormatCount(rows.size() - shown),

@@ -24,6 +24,8 @@ struct Row {
   Bytes resident;
   Bytes far;
   Bytes fetched;
+  Bytes packed_on_card;  // Raw sizes.
+  Bytes packed_on_host;
 };
 
 class SimulateCommand final : public Command {
@@ -56,9 +58,10 @@ class SimulateCommand final : public Command {
     for (const SizeSetting setting : budgets_) {
       const absl::StatusOr<Bytes> budget = scenario_.Resolve(setting);
       if (!budget.ok()) return budget.status();
-      const auto [plan, step_ns, floor_ns] = scenario_.forecaster().At(*budget, scenario_.costs());
+      const auto [plan, step_ns, floor_ns] = scenario_.At(*budget);
       rows.push_back({*budget, step_ns, floor_ns, plan.BytesPlaced(Placement::kResident),
-                      plan.BytesPlaced(Placement::kFar), plan.bytes_per_cycle});
+                      plan.BytesPlaced(Placement::kFar), plan.bytes_per_cycle,
+                      plan.BytesIn(Form::kPackedOnCard), plan.BytesIn(Form::kPackedOnHost)});
     }
     if (absl::Status status = WriteOutput("-", json_ ? Json(rows) : Text(rows)); !status.ok()) {
       return status;
@@ -80,9 +83,10 @@ class SimulateCommand final : public Command {
     const auto format = [](std::string* out, const Row& row) {
       absl::StrAppendFormat(out,
                             R"(    {"gpu_budget": %d, "step_ms": %.6f, "floor_ms": %.6f, )"
-                            R"("resident_bytes": %d, "far_bytes": %d, "bytes_to_gpu": %d})",
+                            R"("resident_bytes": %d, "far_bytes": %d, "bytes_to_gpu": %d, )"
+                            R"("packed_on_card_bytes": %d, "packed_on_host_bytes": %d})",
                             row.budget, row.step_ns / 1e6, row.floor_ns / 1e6, row.resident,
-                            row.far, row.fetched);
+                            row.far, row.fetched, row.packed_on_card, row.packed_on_host);
     };
     const Forecaster& forecaster = scenario_.forecaster();
     return absl::StrFormat(
@@ -106,12 +110,17 @@ class SimulateCommand final : public Command {
 
   std::string Text(const std::vector<Row>& rows) const {
     std::string out = scenario_.Heading() + "\n";
-    const auto line = [&](const auto&... cells) {
-      absl::StrAppendFormat(&out, "%10s %10s %10s %10s %10s %15s\n", cells...);
+    const bool packs = std::ranges::any_of(
+        rows, [](const Row& row) { return row.packed_on_card + row.packed_on_host > 0; });
+    const auto line = [&](const auto& on_card, const auto& on_host, const auto&... cells) {
+      absl::StrAppendFormat(&out, "%10s %10s %10s %10s %10s %15s", cells...);
+      absl::StrAppend(&out, packs ? absl::StrFormat(" %15s %15s\n", on_card, on_host) : "\n");
     };
-    line("budget", "step", "floor", "resident", "far", "fetched a step");
+    line("packed on card", "packed on host", "budget", "step", "floor", "resident", "far",
+         "fetched a step");
     for (const Row& row : rows) {
-      line(FormatBytes(row.budget), FormatDuration(Saturated(row.step_ns)),
+      line(FormatBytes(row.packed_on_card), FormatBytes(row.packed_on_host),
+           FormatBytes(row.budget), FormatDuration(Saturated(row.step_ns)),
            FormatDuration(Saturated(row.floor_ns)), FormatBytes(row.resident), FormatBytes(row.far),
            FormatBytes(row.fetched));
     }

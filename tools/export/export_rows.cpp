@@ -94,10 +94,18 @@ EventRow Describe(const tracer::Launch& e) {
 }
 EventRow Describe(const tracer::Move& e) {
   const bool to_host = e.direction == tracer::Direction::kToHost;
+  if (e.clean && !to_host) return {.kind = "unpack", .place = {e.allocation, e.offset}};
   return {.kind = e.clean ? "clean_eviction" : "move",
           .place = {e.allocation, e.offset},
           .source = to_host ? e.device : kHost,
-          .destination = to_host ? kHost : e.device};
+          .destination = to_host ? kHost : e.device,
+          .detail = e.packed ? "packed" : ""};
+}
+EventRow Describe(const tracer::Sample& e) {
+  return {.kind = "sample",
+          .place = {e.allocation, e.offset},
+          .detail = absl::StrCat("packed_bytes=", e.stored, " unchanged_launches=", e.unchanged_for,
+                                 " has_changed=", e.has_changed)};
 }
 EventRow Describe(const tracer::Miss& e) {
   return {.kind = "miss", .duration_ns = e.stall_ns, .place = {e.allocation, e.offset}};
@@ -108,8 +116,8 @@ EventRow Describe(const tracer::FarCost& e) {
 }
 EventRow Describe(const tracer::Link& e) {
   return {.kind = "link",
-          .detail = absl::StrCat("bytes/s to_gpu=", e.to_gpu, " to_host=", e.to_host,
-                                 " duplex=", e.duplex)};
+          .detail = absl::StrCat("bytes/s to_gpu=", e.to_gpu, " to_host=", e.to_host, " duplex=",
+                                 e.duplex, e.unpack > 0 ? absl::StrCat(" unpack=", e.unpack) : "")};
 }
 EventRow Describe(const tracer::KernelRun& e) { return {.kind = "kernel", .lane = e.stream}; }
 EventRow Describe(const tracer::Copy& e) {
@@ -176,7 +184,7 @@ TensorIndex::Part MainPart(const T& e, const EventRow& row, const ProfileIndex& 
   if constexpr (requires { e.culprit; }) time_ns = index.TimeForTensors(e.culprit.launch, time_ns);
   // The next tensor may take its place in the same instant.
   if constexpr (kIsAny<T, tracer::TensorFree>) --time_ns;
-  const bool range = kIsAny<T, tracer::Move, tracer::Migration, tracer::Discard>;
+  const bool range = kIsAny<T, tracer::Move, tracer::Migration, tracer::Discard, tracer::Sample>;
   const Match match =
       kIsAny<T, tracer::Discard, tracer::FarCost> ? Match::kLiveOrFreed : Match::kLive;
   index.tensors().ForEachPart(row.place, range ? row.bytes.value_or(1) : 1, time_ns, match,

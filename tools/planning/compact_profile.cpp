@@ -36,6 +36,9 @@ class LoopFilter {
   void operator()(const tracer::TensorFree& event) {
     Keep(allocations_.contains(event.allocation), event);
   }
+  void operator()(const tracer::Sample& event) {
+    Keep(allocations_.contains(event.allocation), event);
+  }
   void operator()(const tracer::KernelName& event) { Keep(kernels_.contains(event.id), event); }
   void operator()(tracer::KernelRun run) {
     const auto tick = ticks_.find(run.launch);

@@ -1,6 +1,7 @@
 #include "tools/planning/scenario.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -9,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "base/log.h"
 #include "prefetch/model/engine_traits.h"
+#include "prefetch/recorded/recorded_packing.h"
 #include "tools/common/files.h"
 #include "tools/common/names.h"
 
@@ -17,6 +19,11 @@ namespace {
 
 // What sixteen lanes of PCIe 5 deliver to pinned memory, in GB/s. Each generation doubles it.
 constexpr double kPcie5 = 55;
+
+// The share of its size to which each type of trained weights packs.
+using PackedShare = std::pair<std::string_view, std::optional<double>>;
+constexpr std::array<PackedShare, 5> kPackedShares = {
+    {{"recorded", std::nullopt}, {"off", 1}, {"bf16", 0.706}, {"fp16", 0.89}, {"fp32", 0.853}}};
 
 std::string Normalised(const std::string& text) {
   return absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
@@ -60,6 +67,12 @@ std::vector<Argument> Scenario::Arguments() {
     if (engine_ == "managed" || engine_ == "pinned") return absl::OkStatus();
     return Refuse(text, "managed or pinned");
   };
+  const auto parse_packing = [this](const std::string& text) {
+    const auto* found = std::ranges::find(kPackedShares, Normalised(text), &PackedShare::first);
+    if (found == kPackedShares.end()) return Refuse(text, "recorded, off, bf16, fp16 or fp32");
+    packed_share_ = found->second;
+    return absl::OkStatus();
+  };
   const auto parse_device = [this](const std::string& text) {
     if (absl::SimpleAtoi(text, &ordinal_) && ordinal_ >= 0) return absl::OkStatus();
     return Refuse(text, "a device's number");
@@ -72,6 +85,10 @@ std::vector<Argument> Scenario::Arguments() {
        parse_link},
       {"--engine", "managed|pinned", "By default the recorded engine, or else pinned.",
        parse_engine},
+      {"--packing", "recorded|off|bf16|fp16|fp32",
+       "What the pinned engine can pack: what the run's samples show, nothing, or all memory as "
+       "weights of that type. A run that fitted took no samples.",
+       parse_packing},
       {"--device", "N", "Which of the recorded devices; by default the busiest.", parse_device}};
 }
 
@@ -93,10 +110,13 @@ absl::Status Scenario::Load(std::span<const SizeSetting> budgets) {
   if (engine_.empty()) engine_ = metadata.engine == "managed" ? "managed" : "pinned";
   const bool managed = engine_ == "managed";
   const EngineTraits& traits = managed ? kManagedTraits : kPinnedTraits;
+  if (managed && packed_share_.value_or(1) < 1)
+    return absl::InvalidArgumentError(
+        "--packing: the managed engine does not pack; add --engine pinned");
+  const Granularity granularity = traits.granularity.Under(LeastOf(budgets, metadata));
   absl::StatusOr<RecordedRun> run = [&] {
     ProgressLine progress("Reading", path_);
-    return ReadRun(path_, traits.granularity.Under(LeastOf(budgets, metadata)),
-                   {.signatures = managed}, std::ref(progress));
+    return ReadRun(path_, granularity, {.signatures = managed}, std::ref(progress));
   }();
   if (!run.ok()) return run.status();
   run_ = std::move(*run);
@@ -122,6 +142,12 @@ absl::Status Scenario::Load(std::span<const SizeSetting> budgets) {
   costs_.link_bytes_per_ns = link_bytes_per_ns_ > 0 ? link_bytes_per_ns_ : kPcie5;
   if (!managed && run_.metadata.engine == "pinned") {
     costs_.dirty_share = device().dirty_share.value_or(costs_.dirty_share);
+  }
+  if (!managed && device().unpack_bytes_per_ns > 0)
+    costs_.unpack_bytes_per_ns = device().unpack_bytes_per_ns;
+  if (!managed && packed_share_ != 1) {
+    packables_ = packed_share_ ? AssumedPackables(device(), *packed_share_, granularity)
+                               : device().packables;
   }
   return absl::OkStatus();
 }

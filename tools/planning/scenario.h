@@ -13,7 +13,7 @@ namespace forefetch {
 
 class Scenario {
  public:
-  // FILE, --link, --engine and --device. The targets point into this object.
+  // FILE, --link, --engine, --packing and --device. The targets point into this object.
   std::vector<Argument> Arguments();
   // Reads the profile and finds its loop. Nothing below may be called until this succeeds.
   // Segments are cut as for the least of `budgets`, or with none as in the recorded run.
@@ -26,6 +26,7 @@ class Scenario {
   const RecordedDevice& device() const { return run_.devices.at(ordinal_); }
   const Forecaster& forecaster() const { return *forecaster_; }
   const Costs& costs() const { return costs_; }
+  Forecast At(Bytes budget) const { return forecaster_->At(budget, costs_, packables_); }
   const RecordedDevice::Launch& LaunchAt(Tick tick_in_loop) const {
     return device().launches.at(forecaster_->loop().start + tick_in_loop);
   }
@@ -44,6 +45,8 @@ class Scenario {
   tracer::Processor ordinal_ = -1;
   RecordedRun run_;
   Costs costs_;
+  std::optional<double> packed_share_;  // Instead of the samples'. 1 for no packing.
+  Packables packables_;
   std::optional<Forecaster> forecaster_;
 };
 

@@ -146,6 +146,8 @@ Table Totals(const Analysis& analysis) {
       .Paging(total)
       .Add("bytes_found_clean", "found clean", Unit::kBytes, Source::kMoves,
            analysis.bytes_found_clean)
+      .Add("bytes_unpacked", analysis.bytes_unpacked > 0 ? "unpacked" : nullptr, Unit::kBytes,
+           Source::kMoves, analysis.bytes_unpacked)
       .Discards(total)
       .WithTensors("tensors", "tensors", Unit::kCount, analysis.tensors_made)
       .Add("thrashing", "thrashing", Unit::kCount, Source::kFaults, analysis.thrashing)

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "prefetch/model/packing.h"
 #include "shim/engines/pinned/codec/codec.h"
 #include "tests/simgpu/codec/reference.h"
 #include "tests/simgpu/codec/weights.h"
@@ -125,7 +126,7 @@ void Check(const Bench& bench, const std::string& name, Words words) {
   const Packing packing = Packing::Estimate(sampled, SizeOf(words));
   std::printf("%s %.3f %s\n", name.c_str(),
               static_cast<double>(packing.stored) / static_cast<double>(SizeOf(words)),
-              packing.Gains(SizeOf(words)) ? "packed" : "raw");
+              WorthPacking(packing.stored, SizeOf(words)) ? "packed" : "raw");
 }
 
 Words Weights(Dtype dtype, Bytes size) {

@@ -58,7 +58,7 @@ std::vector<Event> Version1Events() {
   };
 }
 
-std::vector<Event> OneOfEachKind() {
+std::vector<Event> Version2Events() {
   std::vector<Event> events = Version1Events();
   for (Event& event : events) {
     if (auto* miss = std::get_if<Miss>(&event)) miss->offset = 4096;
@@ -66,6 +66,16 @@ std::vector<Event> OneOfEachKind() {
   }
   events.insert(events.begin() + 1, {Tensor{1001, 7, 0, 8192}, Tensor{1001, 7, 8192, 1 << 20}});
   events.insert(events.end() - 1, {TensorFree{1018, 7, 8192}, Discard{1019, 0, 7, 8192, 1 << 19}});
+  return events;
+}
+
+std::vector<Event> OneOfEachKind() {
+  std::vector<Event> events = Version2Events();
+  for (Event& event : events) {
+    if (auto* move = std::get_if<Move>(&event)) move->packed = true;
+    if (auto* link = std::get_if<Link>(&event)) link->unpack = 1600;
+  }
+  events.insert(events.end() - 1, Sample{1019, 7, 0, 1 << 21, 1'470'000, 1485, true});
   return events;
 }
 
@@ -112,7 +122,7 @@ class ProfileTest : public ::testing::Test {
     return std::string(Read(bytes).status().message());
   }
 
-  const std::string fixture_ = Contents(FOREFETCH_FIXTURES "/profiles/version2.profile");
+  const std::string fixture_ = Contents(FOREFETCH_FIXTURES "/profiles/version3.profile");
   const std::string stem_ = ::testing::TempDir() + "forefetch-" + std::to_string(getpid());
   const std::string path_ = stem_ + ".profile";
   const std::string sibling_ = stem_ + "." + std::to_string(getpid()) + ".profile";
@@ -123,7 +133,7 @@ class ProfileTest : public ::testing::Test {
 
 TEST_F(ProfileTest, ChecksumIsZlibs) { EXPECT_EQ(Crc32("123456789"), 0xCBF43926U); }
 
-TEST_F(ProfileTest, WritesTheVersion2Fixture) {
+TEST_F(ProfileTest, WritesTheVersion3Fixture) {
   const auto writer = ProfileWriter::Create(path_, SampleMetadata());
   ASSERT_TRUE(writer.ok());
   std::set<std::size_t> kinds;
@@ -160,7 +170,17 @@ TEST_F(ProfileTest, OnlyVersion1MayLackAnOffset) {
   EXPECT_EQ(std::get<FarCost>(event).offset, 0);
 }
 
-TEST_F(ProfileTest, ReadsTheVersion2Fixture) {
+TEST_F(ProfileTest, ReadsTheVersion2FixtureWhole) {
+  const auto summary = Read(Contents(FOREFETCH_FIXTURES "/profiles/version2.profile"));
+  ASSERT_TRUE(summary.ok()) << summary.status();
+  std::string expected;
+  for (const Event& event : Version2Events()) EncodeEvent(event, expected);
+  EXPECT_EQ(seen_, expected);
+  EXPECT_TRUE(summary->complete);
+  EXPECT_EQ((*ProfileReader::Open(path_))->version(), 2);
+}
+
+TEST_F(ProfileTest, ReadsTheVersion3Fixture) {
   const auto summary = Read(fixture_);
   ASSERT_TRUE(summary.ok()) << summary.status();
   EXPECT_EQ(seen_, events_);
@@ -196,8 +216,8 @@ TEST_F(ProfileTest, NamesWhatIsWrongWithTheInput) {
   EXPECT_THAT(ErrorOf(""), HasSubstr("is empty"));
   EXPECT_THAT(ErrorOf("#!/bin/sh\n"), HasSubstr("not a forefetch profile"));
   std::string newer = fixture_;
-  newer[kProfileMagic.size()] = 3;
-  EXPECT_THAT(ErrorOf(newer), HasSubstr("version 3 profile; this forefetch reads up to version 2"));
+  newer[kProfileMagic.size()] = 4;
+  EXPECT_THAT(ErrorOf(newer), HasSubstr("version 4 profile; this forefetch reads up to version 3"));
   EXPECT_THAT(ErrorOf(head_ + Chunk(kEventChunk, "", 0xffffffff)), HasSubstr("4 MiB limit"));
   EXPECT_THAT(ErrorOf(head_ + Chunk(kEndChunk, EncodeEnd(3))), HasSubstr("different number"));
   EXPECT_THAT(ErrorOf(fixture_ + fixture_), HasSubstr("after the end mark"));

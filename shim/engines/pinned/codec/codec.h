@@ -33,8 +33,6 @@ struct Packing {
   static Packing WithEscapes(codec::Layout layout, Bytes raw, Bytes escapes);
 
   Bytes footprint() const { return RoundUp(stored, codec::kPageBytes); }
-  // Whether it saves enough of `raw` bytes to be worth unpacking.
-  bool Gains(Bytes raw) const { return stored <= raw - (raw / 10); }
 };
 
 // A row of tallies on the device. Used by one thread at a time.

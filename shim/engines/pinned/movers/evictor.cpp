@@ -66,7 +66,8 @@ Mover::Outcome Evictor::Begin() {
 
 Mover::Outcome Evictor::BeginDeparture() {
   // A driver call may wait for the other mover's, so polling does not hold the lock.
-  if (awaited_ && WhileUnlocked(table.mutex, [&] { return awaited_->Query(); }) != Event::Progress::kPending)
+  if (awaited_ &&
+      WhileUnlocked(table.mutex, [&] { return awaited_->Query(); }) != Event::Progress::kPending)
     awaited_.reset();
   if (!table.may_stream()) return Outcome::kIdle;
   const Segment* segment = departures_.size() < kMostInFlight ? NextToLeave() : nullptr;

@@ -53,7 +53,8 @@ bool Pinner::MayRegister() const {
 void Pinner::Anticipate() {
   table_.mutex.AssertHeld();
   launched_ = true;
-  if (table_.now() - peak_since_ > (table_.totals().packed > 0 ? kLaunchesPerPackedPeak : kLaunchesPerPeak)) {
+  if (table_.now() - peak_since_ >
+      (table_.totals().packed > 0 ? kLaunchesPerPackedPeak : kLaunchesPerPeak)) {
     peaks_ = {0, peaks_[0]};
     peak_since_ = table_.now();
   }

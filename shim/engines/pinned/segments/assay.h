@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "prefetch/model/use.h"
+#include "prefetch/model/packing.h"
 #include "shim/engines/pinned/codec/codec.h"
 
 namespace forefetch::pinned {
@@ -42,7 +42,7 @@ class Assay {
   }
   // An attempt has shown the true size.
   void Correct(Packing packing, Bytes size) {
-    packing_ = packing.Gains(size) ? std::optional(packing) : std::nullopt;
+    packing_ = WorthPacking(packing.stored, size) ? std::optional(packing) : std::nullopt;
   }
   // The driver has failed an attempt, so there is to be none for a long while.
   void GiveUp(Tick now) {
