@@ -46,10 +46,11 @@ struct Plan {
   Bytes packed_on_card = 0;       // The room that packed units take,
   Bytes staging = 0;              // and that in which others arrive from the host.
   bool link_limited = false;      // The link holds the cycle back, or units are packed.
-  Bytes packable = 0;             // As far as was known.
+  Bytes possible_saving = 0;      // By packing, as far as was known.
   // If the cycle lasts that much longer, a faster plan will be worth the moves of changing to it.
   std::optional<std::int64_t> laps_until_review{};
 
+  bool packs() const { return packed_on_card + staging > 0; }
   Bytes BytesPlaced(Placement placement) const {
     Bytes total = 0;
     for (const Unit& unit : units) total += unit.placement == placement ? unit.size : 0;

@@ -49,10 +49,11 @@ std::vector<const Packable*> Candidates(const Timeline& timeline, const Packable
 
 class Search {
  public:
-  Search(const Timeline& timeline, Bytes capacity, const Costs& costs, const Packables& packables,
+  Search(const Plan& raw, const Timeline& timeline, const Costs& costs, const Packables& packables,
          const Incumbents& incumbents)
       : timeline_(timeline),
-        capacity_(capacity),
+        capacity_(raw.capacity),
+        raw_traffic_(TrafficOf(raw.absences)),
         costs_(costs),
         incumbents_(incumbents),
         candidates_(Candidates(timeline, packables)) {
@@ -164,12 +165,15 @@ class Search {
       absence.form = forms[it->second];
       absence.stored = candidates_[it->second]->stored;
     }
+    // Otherwise whatever it gains is not from packing, and the raw choices have weighed that.
+    if (TrafficOf(choice.absences) > (1 - kLeastGain) * raw_traffic_) return;
     choice.price = PacedPriceOf(timeline_, choice.absences, choice.staging, costs_, incumbents_);
     if (incumbents_.Total(choice.price) < incumbents_.Total(best_.price)) best_ = std::move(choice);
   }
 
   const Timeline& timeline_;
   const Bytes capacity_;
+  const double raw_traffic_;
   const Costs& costs_;
   const Incumbents& incumbents_;
   const std::vector<const Packable*> candidates_;
@@ -180,11 +184,12 @@ class Search {
 
 }  // namespace
 
-Bytes PackableBytes(const Plan& plan, const Packables& packables) {
+Bytes PossibleSaving(const Plan& plan, const Packables& packables) {
   Bytes bytes = 0;
   for (const Plan::Unit& unit : plan.units) {
     const auto it = packables.find(unit.id);
-    bytes += it != packables.end() && it->second.Steady(plan.cycle.length) ? unit.size : 0;
+    if (it != packables.end() && it->second.Steady(plan.cycle.length))
+      bytes += Minus(unit.size, it->second.stored);
   }
   return bytes;
 }
@@ -200,7 +205,7 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
   // What is packed already would have to be written back raw, which the raw price includes.
   if (!plan.link_limited && incumbents.forms.empty()) return;
 
-  Choice best = Search(timeline, plan.capacity, costs, packables, incumbents).Best();
+  Choice best = Search(plan, timeline, costs, packables, incumbents).Best();
   const double least_gain = incumbents.forms.empty() ? kLeastGain : 0;
   if (incumbents.Total(best.price) < (1 - least_gain) * incumbents.Total(raw)) {
     plan.absences = std::move(best.absences);

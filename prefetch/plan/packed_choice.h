@@ -5,8 +5,8 @@
 
 namespace forefetch {
 
-// The bytes of the plan's units that could be packed.
-Bytes PackableBytes(const Plan& plan, const Packables& packables);
+// What packing all of the plan's units that can be would save.
+Bytes PossibleSaving(const Plan& plan, const Packables& packables);
 
 // `plan` has the best schedule of raw units. Replaces that if packing is predicted to be faster.
 //

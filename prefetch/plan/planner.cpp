@@ -183,7 +183,7 @@ Plan MakePlan(Cycle cycle, Bytes capacity, const Costs& costs, const FarTimes& f
     ConsiderPacking(plan, timeline, costs, packables, incumbents);
   }
   Summarise(timeline, plan);
-  plan.packable = PackableBytes(plan, packables);
+  plan.possible_saving = PossibleSaving(plan, packables);
   return plan;
 }
 

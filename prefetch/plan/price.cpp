@@ -40,9 +40,7 @@ double Penalty(const Timeline& timeline, std::span<const Plan::Absence> absences
 // The same in nanoseconds, for a cycle whose kernels have been timed.
 double TimedPenalty(const Timeline& timeline, std::span<const Plan::Absence> absences,
                     const Costs& costs, std::span<const double> paces, Bytes staging = 0) {
-  double bytes = 0;
-  for (const Plan::Absence& absence : absences) bytes += static_cast<double>(absence.traffic());
-  double ns = kTrafficWeight * ((bytes / costs.link_bytes_per_ns) +
+  double ns = kTrafficWeight * ((TrafficOf(absences) / costs.link_bytes_per_ns) +
                                 (static_cast<double>(absences.size()) * costs.move_ns));
   std::vector<double> gpu(timeline.work.size());
   std::ranges::transform(timeline.work, gpu.begin(),
@@ -90,6 +88,12 @@ double ReformNs(std::span<const Plan::Absence> absences, const Costs& costs,
 }
 
 }  // namespace
+
+double TrafficOf(std::span<const Plan::Absence> absences) {
+  double bytes = 0;
+  for (const Plan::Absence& absence : absences) bytes += static_cast<double>(absence.traffic());
+  return bytes;
+}
 
 Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
               const Costs& costs, const Incumbents& incumbents) {

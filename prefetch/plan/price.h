@@ -34,6 +34,9 @@ struct Incumbents {
   }
 };
 
+// The bytes that cross the link in a lap.
+double TrafficOf(std::span<const Plan::Absence> absences);
+
 // `least` is the traffic of the leanest choice.
 Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
               const Costs& costs, const Incumbents& incumbents);

@@ -31,9 +31,12 @@ constexpr Tick kLongestLoading = 8192;
 constexpr Tick kMostLeeway = 32;
 constexpr std::size_t kMostNewcomers = 1 << 16;
 
-bool PacksOtherwise(const Plan& plan, const Packables& packables) {
-  const Bytes packable = PackableBytes(plan, packables);
-  return std::max(packable, plan.packable) - std::min(packable, plan.packable) > plan.capacity / 8;
+// Whether packing would now save much more than the plan knew (1), much less (-1), or neither.
+int ChangeInSaving(const Plan& plan, const Packables& packables) {
+  const Bytes saving = PossibleSaving(plan, packables);
+  const Bytes much = plan.capacity / 24;
+  if (saving > plan.possible_saving + much) return 1;
+  return saving + much < plan.possible_saving ? -1 : 0;
 }
 
 }  // namespace
@@ -240,6 +243,12 @@ void Pilot::Follow(std::span<const Use> uses, Moves& moves) {
   }
   if (!active_ || unproven_warm_start_ || !MayImprovise()) return;
   const Plan& plan = active_->plan();
+  if (spoiled_) {
+    Verbose("launch %lld: what the plan packs has changed", static_cast<long long>(now_));
+    StandDown(moves);
+    std::erase_if(dormant_, [](const auto& replayer) { return replayer->plan().packs(); });
+    return;
+  }
   if (active_->outflanked()) {
     Verbose("launch %lld: the program uses what the plan lacks", static_cast<long long>(now_));
     StandDown(moves);
@@ -356,8 +365,9 @@ void Pilot::Study(Survey survey) {
   wants_survey_ = false;
   // Without faults, a review only asks whether more or less can be packed than the plan knew.
   if (goal_ == Learner::Goal::kReview && !setup_.sees_faults) {
-    goal_ = active_ && PacksOtherwise(active_->plan(), survey.packables) ? Learner::Goal::kPlan
-                                                                         : Learner::Goal::kRemember;
+    const int change = active_ ? ChangeInSaving(active_->plan(), survey.packables) : 0;
+    spoiled_ = change < 0 && active_->plan().packs();
+    goal_ = change != 0 ? Learner::Goal::kPlan : Learner::Goal::kRemember;
     if (goal_ == Learner::Goal::kRemember) return;
   }
   if (goal_ != Learner::Goal::kRemember) {
@@ -397,7 +407,7 @@ void Pilot::Adopt(Learner::Outcome outcome) {
       FormatBytes(plan.BytesPlaced(Placement::kResident)).c_str(),
       FormatBytes(plan.BytesPlaced(Placement::kFar)).c_str(),
       FormatBytes(plan.bytes_per_cycle).c_str(), FormatBytes(plan.slack).c_str());
-  if (plan.packed_on_card + plan.staging > 0) {
+  if (plan.packs()) {
     Verbose("it packs %s on the card, in %s, and %s on the host",
             FormatBytes(plan.BytesIn(Form::kPackedOnCard)).c_str(),
             FormatBytes(plan.packed_on_card).c_str(),
@@ -412,7 +422,7 @@ void Pilot::Activate(std::unique_ptr<Replayer> replayer) {
   improviser_.Yield(&active_->plan());
   needs_reconcile_ = true;
   unproven_warm_start_ = false;
-  outgrown_ = false;
+  outgrown_ = spoiled_ = false;
   laps_since_plan_ = 0;
   first_lap_ = active_->laps();
   StartLap();

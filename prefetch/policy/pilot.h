@@ -93,6 +93,7 @@ class Pilot {
   Tick launches_astray_ = 0;
   bool needs_reconcile_ = false;
   bool outgrown_ = false;  // The active plan serves for want of a better.
+  bool spoiled_ = false;   // It counts on packing what no longer packs.
   bool stopped_ = false;
   bool unproven_warm_start_ = false;
   Tick loaded_by_ = 0;

@@ -28,6 +28,7 @@ class Event {
 
   bool operator==(const Event&) const = default;
 
+  bool recorded() const { return error_ == CUDA_SUCCESS; }
   Progress Query() const;
   // Polls, so it is still kPending after `limit`.
   Progress Await(absl::Duration limit) const;

@@ -131,7 +131,7 @@ CUresult Device::CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address)
   if (result == CUDA_ERROR_OUT_OF_MEMORY && Shed(0)) result = Create(size, requested, address);
   if (result == CUDA_ERROR_OUT_OF_MEMORY && process_.GiveUpReserves())
     result = Create(size, requested, address);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY && process_.GiveUpPackingFor(*this))
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && process_.GiveUpPacking(this))
     result = Create(size, requested, address);
   if (result == CUDA_SUCCESS) return result;
   result = StickyErrorOr(result);

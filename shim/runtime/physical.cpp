@@ -137,7 +137,8 @@ CUresult runtime::CreatePhysical(CUmemGenericAllocationHandle* handle, std::size
     const bool far = !CreateNear(*device, size, [&] { return result = create(); });
     if (far) {
       if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-      if (!process->ledger().Take(size)) {
+      if (!process->ledger().Take(size) &&
+          !(process->GiveUpPacking() && process->ledger().Take(size))) {
         ExplainOutOfMemory(size);
         return result;
       }

@@ -229,10 +229,10 @@ bool Process::GiveUpReserves() const {
   return any;
 }
 
-bool Process::GiveUpPackingFor(const Device& needy) const {
+bool Process::GiveUpPacking(const Device* except) const {
   bool any = false;
   for (const auto& device : Devices()) {
-    if (device.get() == &needy) continue;
+    if (device.get() == except) continue;
     const ScopedContext current(device->setup().context);
     any |= device->engine().GiveUpPacking();
   }

@@ -50,8 +50,7 @@ class Process {
   std::shared_ptr<Device> FindCurrentDeviceIfAlone() const ABSL_LOCKS_EXCLUDED(mutex_);
   // Of every device; see DeviceEngine. Never call it inside the gate.
   bool GiveUpReserves() const;
-  // On the other devices.
-  bool GiveUpPackingFor(const Device& needy) const;
+  bool GiveUpPacking(const Device* except = nullptr) const;
   // Null if nothing is redirected, or no context is current.
   std::shared_ptr<Device> CurrentDevice() ABSL_LOCKS_EXCLUDED(mutex_, creation_mutex_);
   std::vector<std::shared_ptr<Device>> Devices() const ABSL_LOCKS_EXCLUDED(mutex_);

@@ -3,6 +3,8 @@
 CARD = "48MiB"
 LARGE_CARD = "16GiB"
 MIB = 1 << 20
+# So slow that it limits a step, even if a sanitizer or a busy machine slows the program's launches.
+SLOW_LINK = {"SIMGPU_LINK_RATE": "2GB"}
 
 _references = {}
 
@@ -33,4 +35,4 @@ def same_as_large_card(sim, engine, *command, env=None, memory=CARD):
     return result
 
 
-_SHAPES_THE_PROGRAM = {"SIMGPU_DEVICES", "PATTERN", "LAYERS"}
+_SHAPES_THE_PROGRAM = {"SIMGPU_DEVICES", "PATTERN", "LAYERS", "LAYER_MIB", "STEPS"}

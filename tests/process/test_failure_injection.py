@@ -10,9 +10,10 @@ import re
 import zlib
 
 import pytest
-from scenarios import reference
+from scenarios import SLOW_LINK, reference
 
 COMMAND = ("lifetimes", "tolerant")
+PACKING = ("packing", "tolerant")
 STRIDE = int(os.environ.get("TEST_FAILURE_STRIDE", "0"))
 SHARDS = 8
 LIVE = ("allocations", "handles", "mappings", "reservations", "events", "streams")
@@ -22,19 +23,37 @@ START = re.compile(r"cu(Init|DriverGetVersion|DeviceGet|DeviceGetAttribute|Devic
 RELEASE = re.compile(r"cu(MemUnmap|MemRelease|MemAddressFree|DevicePrimaryCtx\w+)\b")
 
 
-def run(sim, engine, failure="", **env):
+def run(sim, engine, failure="", command=COMMAND, **env):
     env = {"FOREFETCH_ENGINE": engine, "SIMGPU_FAIL_CALL": failure, **env}
-    return sim.preload(*COMMAND, memory="32MiB", env=env, check=False)
+    memory = "120MiB" if command == PACKING else "32MiB"
+    return sim.preload(*command, memory=memory, env=env, check=False)
 
 
-def complaint(sim, result, name):
+def complaint(sim, result, name, command=COMMAND):
     if result.returncode != 0:
         refused = result.returncode == 1 and "CUDA error" in result.stderr and not result.stdout
         return None if refused and START.match(name) else f"{result.returncode}: {result.stderr}"
-    if result.stdout != reference(sim, *COMMAND).stdout:
+    if result.stdout != reference(sim, *command).stdout:
         return "wrong result"
     leaks = {kind: count for kind in LIVE if (count := result.stats[f"live_{kind}"])}
     return f"leaked {leaks}" if leaks and not RELEASE.match(name) else None
+
+
+def fail_each_site(sim, engine, command, sites, shard, env):
+    ours = [site for site in sites if zlib.crc32(site.encode()) % SHARDS == shard]
+    if sim.sanitizer == "thread" and not STRIDE:  # A run takes seconds there.
+        ours = sorted(ours, key=sites.get)[-2:]
+    complaints = {}
+    injected = 0
+    for site in ours:
+        calls = sites[site]
+        for index in range(1, calls + 1, STRIDE) if STRIDE else [(calls + 1) // 2]:
+            result = run(sim, engine, f"{site}:{index}", command, **env)
+            injected += result.stats["injected_failures"] if result.stats else 0
+            if problem := complaint(sim, result, site, command):
+                complaints[f"{site}:{index}"] = problem
+    assert not complaints, "\n".join(f"{call} {problem}" for call, problem in complaints.items())
+    assert injected > 0
 
 
 @pytest.mark.sanitize
@@ -45,20 +64,14 @@ def test_one_call_fails(sim, engine, shard):
     assert healthy.summary["prefetches"] > 0
     sites = healthy.stats["sites"]
     assert any(site.startswith("cupti") for site in sites)
-    ours = [site for site in sites if zlib.crc32(site.encode()) % SHARDS == shard]
-    if sim.sanitizer == "thread" and not STRIDE:  # A run takes seconds there.
-        ours = sorted(ours, key=sites.get)[-2:]
-    complaints = {}
-    injected = 0
-    for site in ours:
-        calls = sites[site]
-        for index in range(1, calls + 1, STRIDE) if STRIDE else [(calls + 1) // 2]:
-            result = run(sim, engine, f"{site}:{index}", **recording)
-            injected += result.stats["injected_failures"] if result.stats else 0
-            if problem := complaint(sim, result, site):
-                complaints[f"{site}:{index}"] = problem
-    assert not complaints, "\n".join(f"{call} {problem}" for call, problem in complaints.items())
-    assert injected > 0
+    fail_each_site(sim, engine, COMMAND, sites, shard, recording)
+
+
+@pytest.mark.parametrize("shard", [pytest.param(0, marks=pytest.mark.sanitize), *range(1, SHARDS)])
+def test_one_call_fails_while_weights_are_packed(sim, shard):
+    healthy = run(sim, "pinned", "", PACKING, SIMGPU_SITES=1, **SLOW_LINK)
+    assert healthy.summary["bytes_packed"] > healthy.summary["peak_packed_bytes"] > 0
+    fail_each_site(sim, "pinned", PACKING, healthy.stats["sites"], shard, SLOW_LINK)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import os
 
 import pytest
 from measures import CAN_DISCARD
-from scenarios import reference, same_as_large_card, squeezed
+from scenarios import SLOW_LINK, reference, same_as_large_card, squeezed
 
 FIRST, LAST = map(int, os.environ.get("TEST_SEEDS", "1-4").split("-"))
 SEEDS = [
@@ -61,6 +61,20 @@ def test_every_byte_of_every_tensor_matches(sim, engine, env, seed):
     assert result.summary["tensors"] > 0
     if env != NO_STREAM:
         assert result.summary["bytes_discarded"] > 0
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_every_byte_of_packed_weights_matches(sim, seed):
+    """Whether a program's weights are packed depends on its loops, so each seed tries until so."""
+    for attempt in range(8):
+        number = 3000 + 8 * seed + attempt
+        flags = ("--weights", 1, "--size", "400MiB", "--tensors", number % 2)
+        command = program(number, *flags, "--threads", 1 + (seed % 4 == 0))
+        env = {**SLOW_LINK, "SIMGPU_SEED": number if seed % 3 else 0}
+        result = same_as_large_card(sim, "pinned", *command, env=env, memory="220MiB")
+        if result.summary["bytes_unpacked"] > 0:
+            return
+    pytest.fail("nothing was packed")
 
 
 @pytest.mark.parametrize(("engine", "env"), MODES[1:])

@@ -3,29 +3,35 @@
 #include <thread>
 
 #include "tests/programs/scenario.h"
+#include "tests/programs/tensors.h"
 #include "tests/programs/weights.h"
 
 namespace sample {
 namespace {
 
-constexpr std::size_t kWeightBytes = 8 * kMiB;
-
-// The tests give it a card with room for 13 layers.
-std::size_t Layers() {
-  const char* text = std::getenv("LAYERS");
-  return text != nullptr ? std::strtoul(text, nullptr, 10) : 18;
+std::size_t Setting(const char* name, std::size_t usual) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::strtoul(text, nullptr, 10) : usual;
 }
+
+const std::size_t kWeightBytes = Setting("LAYER_MIB", 8) * kMiB;
+const std::size_t kWeights = Setting("LAYERS", 18);
+const std::size_t kKernelNs = Setting("KERNEL_US", 0) * 1000;
+
+void Compute(simgpu::Gpu& gpu) { gpu.SetDuration(static_cast<std::int64_t>(kKernelNs)); }
 
 struct Decoder : Model {
   explicit Decoder(simgpu::Dtype dtype = simgpu::Dtype::kBf16, cudaStream_t on = nullptr)
-      : Model(on, Layers(), [&](Word seed) { return NewWeights(kWeightBytes, dtype, seed, on); }) {}
+      : Model(on, kWeights, [&](Word seed) { return NewWeights(kWeightBytes, dtype, seed, on); }) {}
+  explicit Decoder(Buffer (*make)(Word seed)) : Model(nullptr, kWeights, make) {}
 
   // A layer's weights are read by the first of its several launches.
   void Run(int steps = kStepsToLearn) const {
     for (int step = 0; step < steps; ++step) {
       for (const Buffer layer : layers) {
         Read(layer);
-        for (int i = 0; i < 4; ++i) Ignore(0, stream);
+        Ok(simgpu::Launch<Compute>("compute", stream));
+        for (int i = 0; i < 3; ++i) Ignore(0, stream);
       }
       Ok(cudaStreamSynchronize(stream));
     }
@@ -38,10 +44,12 @@ struct Decoder : Model {
       Read(layers.back());
       Ok(cudaStreamSynchronize(stream));
     }
-    Run(10);
+    Run(static_cast<int>(Setting("STEPS", 10)));
     return Summary("packed_bytes");
   }
-  void SettlePacked() const { Expect(Settle() > 0 || Summary("allocations") == 0); }
+  void SettlePacked() const {
+    Expect(Settle() > 0 || Summary("allocations") == 0 || Setting("FOREFETCH_NO_PACK", 0) != 0);
+  }
 
   // On stderr, the simulated time and the traffic of a step.
   void Measure(const char* name) const {
@@ -94,6 +102,7 @@ void Reload() {
     model.Run(6);
     model.PrintEveryByte();
   }
+  model.Run(6);
   model.Measure("noise");
 }
 
@@ -182,16 +191,31 @@ void Prompts() {
   model.PrintEveryByte();
 }
 
+bool Malloc(int /*device*/) {
+  void* memory = nullptr;
+  return cudaMalloc(&memory, kWeightBytes) == cudaSuccess;
+}
+
+bool Create(int device) {
+  CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED};
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+  CUmemGenericAllocationHandle handle = 0;
+  return cuMemCreate(&handle, kWeightBytes, &properties, 0) == CUDA_SUCCESS;
+}
+
 // Takes all that the budgets allow while weights are packed, and then spoils every weight.
+template <bool (*Take)(int device)>
 void Exhaust() {
   const Decoder model;
   model.SettlePacked();
-  std::vector<void*> extra;
-  for (void* memory = nullptr;
-       extra.size() < 32 && cudaMalloc(&memory, kWeightBytes) == cudaSuccess;)
-    extra.push_back(memory);
+  int devices = 0;
+  Ok(cudaGetDeviceCount(&devices));
+  Ok(cudaSetDevice(devices - 1));
+  std::size_t count = 0;
+  while (count < 48 && Take(devices - 1)) ++count;
   cudaGetLastError();
-  std::fprintf(stderr, "extra {\"count\": %zu}\n", extra.size());
+  Ok(cudaSetDevice(0));
+  std::fprintf(stderr, "extra {\"count\": %zu}\n", count);
   for (const Buffer layer : model.layers) Fill(layer, 3);
   model.Run(3);
   model.PrintEveryByte();
@@ -228,14 +252,32 @@ void Readers() {
   for (const Word sum : sums) Print(sum);
 }
 
+// PyTorch's allocator hands a packed weight's memory to other tensors.
+void Tensors() {
+  Decoder model(+[](Word seed) {
+    const Buffer tensor = NewTensor(kWeightBytes + (3 * kMiB), seed, nullptr);
+    FillWeights(tensor, simgpu::Dtype::kBf16, seed);
+    return tensor;
+  });
+  model.SettlePacked();
+  for (std::size_t i = 0; i < model.layers.size(); i += 2) {
+    Drop(model.layers[i]);
+    if (i % 4 == 0) model.Read(model.layers[1]);
+    model.layers[i] = NewTensor(model.layers[i].bytes(), 100 + i, nullptr);
+    if (i % 3 == 0) FillWeights(model.layers[i], simgpu::Dtype::kBf16, i);
+  }
+  model.Run(5);
+  model.PrintEveryByte();
+}
+
 // Long enough for the host memory that packing has freed to be given back.
 void Long() {
   const Decoder model;
   model.SettlePacked();
   model.Measure("early");
-  for (int step = 0; step < 12; ++step) {
-    model.Run(1);
-    for (int i = 0; i < 2000; ++i) Ignore(0);
+  for (int i = 0; i < 75'000; ++i) {
+    Ignore(0);
+    if (i % 64 == 0) Ok(cudaDeviceSynchronize());
   }
   model.Measure("late");
   model.PrintEveryByte();
@@ -260,13 +302,17 @@ void Tolerant() {
   };
   const Buffer sum = allocate(4096, 0);
   std::vector<Buffer> layers;
-  for (Word seed = 1; seed <= Layers(); ++seed) layers.push_back(allocate(kWeightBytes, seed));
+  for (Word seed = 1; seed <= kWeights; ++seed) layers.push_back(allocate(kWeightBytes, seed));
   const auto stir = [&](Buffer to, Buffer from) {
     retry([&] { return simgpu::Launch<kernels::Stir>("stir", nullptr, to, from); });
   };
-  for (int step = 0; step < 8; ++step) {
-    if (step == 6) stir(layers[1], sum);
-    for (const Buffer layer : layers) stir(sum, layer);
+  for (int i = 0; i < 6; ++i) stir(sum, layers.back());
+  for (int step = 0; step < 7; ++step) {
+    for (std::size_t i = 0; step == 5 && i < 4; ++i) stir(layers[i], sum);
+    for (const Buffer layer : layers) {
+      stir(sum, layer);
+      for (int i = 0; i < 3; ++i) stir(sum.Part(0, 8), sum.Part(8, 8));
+    }
     retry(cudaDeviceSynchronize);
   }
   // What is left fits, and is unpacked.
@@ -288,7 +334,6 @@ int main(int argc, char** argv) {
   return RunScenario(argc, argv,
                      {{"bf16", Steady<Dtype::kBf16>},
                       {"fp32", Steady<Dtype::kFp32>},
-                      {"fp16", Steady<Dtype::kFp16>},
                       {"noise", Steady<Dtype::kNoise>},
                       {"merge", Merge},
                       {"reload", Reload},
@@ -298,9 +343,11 @@ int main(int argc, char** argv) {
                       {"table", Table},
                       {"graph", Graph},
                       {"prompts", Prompts},
-                      {"exhaust", Exhaust},
+                      {"exhaust", Exhaust<Malloc>},
+                      {"exhaust-by-mapping", Exhaust<Create>},
                       {"shrink", Shrink},
                       {"readers", Readers},
+                      {"tensors", Tensors},
                       {"long", Long},
                       {"tolerant", Tolerant}});
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/counters.h"
 #include "shim/cuda/unlocked.h"
 #include "shim/engines/pinned/pinned_engine.h"
@@ -52,9 +53,11 @@ bool PinnedEngine::GiveUpReserves() {
 
 bool PinnedEngine::GiveUpPacking() {
   const absl::MutexLock lock(&table_.mutex);
-  const bool assured = tiers_.assured();
+  if (!tiers_.assured()) return false;
   UnpackAll();
-  return assured;
+  tiers_.host.Trim(0);
+  EndRegistering();
+  return true;
 }
 
 bool PinnedEngine::MakeRoom(Bytes wanted) {
@@ -91,7 +94,9 @@ CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
     EndRegistering();
   }
   if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
-  KeepPromise(RoundUp(region.size(), kGranule));
+  tiers_.incoming += RoundUp(region.size(), kGranule);
+  const absl::Cleanup arrived = [&] { tiers_.incoming -= RoundUp(region.size(), kGranule); };
+  KeepPromise(0);
   const bool small = !setup_.granularity.Plans(region.size());
   if (!IsBulky(region.size(), tiers_.card.limit()))
     streamer_.Vacate(RoundUp(region.size(), small ? kPlainAlignment : kGranule));
@@ -285,7 +290,7 @@ void PinnedEngine::Relax() {
 void PinnedEngine::Remove(Span region) {
   // Another thread's launch may name it by a stale pointer.
   const auto busy = [](const Segment* segment) {
-    return segment->state == State::kMoving || segment->lent() || segment->in_use();
+    return segment->state == State::kMoving || segment->copying || segment->in_use();
   };
   while (std::ranges::any_of(table_.In(region), busy))
     table_.moved.WaitWithTimeout(&table_.mutex, absl::Milliseconds(1));
@@ -326,6 +331,7 @@ bool PinnedEngine::GiveUpRoom(Bytes bytes) {
   const absl::MutexLock lock(&table_.mutex);
   ChunkStore& card = tiers_.card;
   const Bytes held = card.held();
+  KeepPromise(Minus(card.limit(), Minus(held, bytes)));
   card.set_limit(std::min(card.limit(), Minus(held, bytes)));
   MakeRoom(0);
   card.Trim(0);
@@ -334,6 +340,7 @@ bool PinnedEngine::GiveUpRoom(Bytes bytes) {
 
 void PinnedEngine::CountForeign(std::int64_t bytes) {
   const absl::MutexLock lock(&table_.mutex);
+  if (bytes > 0) KeepPromise(bytes);
   foreign_bytes_ += bytes;
   UpdateLimit();
   KeepPromise(0);

@@ -92,9 +92,9 @@ class PinnedEngine final : public DeviceEngine {
 
   // Packing: pinned_packing.cpp.
   void ListPackables(Findings& findings) const FOREFETCH_LOCKED;
-  // Budgets promise raw sizes. Unpacks everything if `incoming` bytes more would leave too little
-  // room to do so later.
-  void KeepPromise(Bytes incoming) FOREFETCH_LOCKED;
+  // Budgets promise raw sizes. Unpacks everything if the loss of that much room would leave too
+  // little to do so later.
+  void KeepPromise(Bytes loss) FOREFETCH_LOCKED;
   void UnpackAll() FOREFETCH_LOCKED;
   // The last resort for room on the card: unpacks into host memory until `wanted` bytes are free.
   bool ClearPacked(Bytes wanted) FOREFETCH_LOCKED;

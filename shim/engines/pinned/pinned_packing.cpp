@@ -17,12 +17,13 @@ void PinnedEngine::ListPackables(Findings& findings) const {
   });
 }
 
-void PinnedEngine::KeepPromise(Bytes incoming) {
+void PinnedEngine::KeepPromise(Bytes loss) {
   if (!tiers_.assured()) return;
   if (table_.totals().packed == 0 && table_.in_flight() == 0) {
     tiers_.staging.Close();
     tiers_.EndAssurance();
-  } else if (!tiers_.AssureUnpacking(table_.totals().all + incoming)) {
+  } else if (!tiers_.AssureUnpacking(table_.totals().all + loss) &&
+             table_.totals().all <= tiers_.obtainable()) {
     UnpackAll();
   }
 }
@@ -43,7 +44,7 @@ void PinnedEngine::UnpackAll() {
     table_.ForEach([&](const Segment& segment) {
       table_.mutex.AssertHeld();
       if (segment.state != State::kAway || segment.held != form) return;
-      if (table_.MayDiscard(segment)) {
+      if (table_.Worthless(segment)) {
         mapper_.Discard(Claim(table_, segment));
       } else {
         mapper_.MapInPlace(segment);

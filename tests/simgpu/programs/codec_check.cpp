@@ -1,6 +1,6 @@
 // Property tests of the codec's kernels, on simgpu or on a real GPU. Each case must come back
 // exactly, whichever of the kernels and the host reference packs it and whichever unpacks it.
-// `--speed 1` times the kernels instead.
+// `--speed 1` times the kernels instead, and `--size 1` tells how small the standard input packs.
 #include <algorithm>
 #include <chrono>
 #include <cinttypes>
@@ -176,14 +176,18 @@ void CheckAll(const Bench& bench, std::uint64_t seeds) {
     Check(bench, "medley-" + std::to_string(seed), Medley(seed));
 }
 
+Packing Estimate(const Bench& bench, const Scattered& raw) {
+  const auto sample = [&](auto at) { return bench.codec.Sample(raw.pages, at, nullptr); };
+  return Packing::Estimate(bench.Count(sample), raw.pages.bytes());
+}
+
 void Time(const Bench& bench, const char* name, Dtype dtype) {
   current_case = name;
   constexpr Bytes kSize = codec::kMostPages * kPage;
   constexpr int kRepeats = 20;
   const Words words = Weights(dtype, kSize);
   const Scattered raw(words);
-  const auto sample = [&](auto at) { return bench.codec.Sample(raw.pages, at, nullptr); };
-  const Packing packing = Packing::Estimate(bench.Count(sample), kSize);
+  const Packing packing = Estimate(bench, raw);
   const Scattered packed(Zeros(packing.footprint() + kPage));
   const auto rate = [&](auto launch) {
     const Event start = Event::Record(nullptr, Event::Timing::kOn);
@@ -192,7 +196,7 @@ void Time(const Bench& bench, const char* name, Dtype dtype) {
     OK(end.Synchronize());
     return kRepeats * static_cast<double>(kSize) / end.NsSince(start).value_or(0);
   };
-  const double sampling = rate(sample);
+  const double sampling = rate([&](auto at) { return bench.codec.Sample(raw.pages, at, nullptr); });
   const double packing_rate = rate([&](auto at) {
     OK(bench.tallies.Clear(0, 1, nullptr));
     return bench.codec.Pack(packed.pages, raw.pages, packing.layout, at, nullptr);
@@ -204,13 +208,37 @@ void Time(const Bench& bench, const char* name, Dtype dtype) {
               name, sampling, packing_rate, unpacking);
 }
 
+// Prints its raw and its stored size, cut into segments that are each judged as the engine does.
+void Measure(const Bench& bench) {
+  current_case = "the standard input";
+  Bytes raw_bytes = 0;
+  Bytes stored = 0;
+  while (true) {
+    Words words = Zeros(MiB(32));
+    const Bytes size = RoundDown(std::fread(words.data(), 1, SizeOf(words), stdin), kPage);
+    if (size == 0) break;
+    words.resize(size / sizeof(std::uint64_t));
+    const Scattered raw(words);
+    const codec::Layout layout = Estimate(bench, raw).layout;
+    const Scattered packed(Zeros(Packing::WithEscapes(layout, size, size / 2).footprint()));
+    const codec::Tally tally = bench.Pack(packed, raw, layout);
+    EXPECT(tally.mismatches == 0);
+    const Bytes packed_size = Packing::WithEscapes(layout, size, tally.escapes).stored;
+    raw_bytes += size;
+    stored += WorthPacking(packed_size, size) ? packed_size : size;
+  }
+  std::printf("%" PRIu64 " %" PRIu64 "\n", raw_bytes, stored);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   std::uint64_t seeds = 4;
   std::uint64_t speed = 0;
+  std::uint64_t size = 0;
   simgpu::ParseFlags(std::span(argv + 1, argc - 1),
-                     {{"--seeds", &seeds, 0}, {"--speed", &speed, 0}}, "[--seeds N] [--speed 1]");
+                     {{"--seeds", &seeds, 0}, {"--speed", &speed, 0}, {"--size", &size, 0}},
+                     "[--seeds N] [--speed 1] [--size 1]");
   CUcontext context = nullptr;
   OK(Cuda().Init(0));
   OK(Cuda().DevicePrimaryCtxRetain(&context, 0));
@@ -218,6 +246,10 @@ int main(int argc, char** argv) {
   const auto began = std::chrono::steady_clock::now();
   const Bench bench;
   EXPECT(bench.codec && bench.tallies);
+  if (size != 0) {
+    Measure(bench);
+    return 0;
+  }
   if (speed == 0) {
     CheckAll(bench, seeds);
     return 0;

@@ -38,7 +38,7 @@ bool Evictor::FindHostMemory(Bytes size) {
 const Segment* Evictor::NextToLeave() {
   bool awaits_pinning = false;
   for (const Segment* segment : table.evictions()) {
-    if (segment->state == State::kMoving || segment->lent()) continue;
+    if (segment->state == State::kMoving || segment->copying) continue;
     if (const Bytes room = RoomToPack(*segment); room > 0) {
       packer_->Earmark(room);
       if (tiers.card.room() >= room) return segment;
@@ -212,8 +212,11 @@ void Evictor::Abandon() {
 
 void Evictor::TurnBack(const Claim& claim) {
   Contents& contents = claim.contents();
-  contents.mapped = contents.mapped || Map(claim.segment().range.address, contents.backing,
-                                           tiers.accessors()) == CUDA_SUCCESS;
+  // The segment is lost if this fails, so it gets a second try.
+  for (int tries = 0; tries < 2 && !contents.mapped; ++tries) {
+    contents.mapped =
+        Map(claim.segment().range.address, contents.backing, tiers.accessors()) == CUDA_SUCCESS;
+  }
   mapper.DropCopy(claim);
 }
 

@@ -17,14 +17,14 @@ constexpr unsigned kUnpacksPerTiming = 16;
 
 Mover::Outcome Fetcher::Begin() {
   const bool staged = stager_.Begin();
-  return BeginFetch() || staged ? Outcome::kProgressed : Outcome::kIdle;
+  return (table.may_stream() && BeginFetch()) || staged ? Outcome::kProgressed : Outcome::kIdle;
 }
 
 bool Fetcher::BeginFetch() {
   const Segment* segment = table.NextFetch();
   if (segment == nullptr || QueueFor(segment->held != Form::kRaw).size() >= kMostInFlight)
     return false;
-  const bool worthless = table.MayDiscard(*segment) && segment->vitals.Cold(table.now());
+  const bool worthless = table.Worthless(*segment);
   const bool unstaged = segment->needs_staging() && !worthless;
   if (unstaged ? !stager_.TakeFailure() : tiers.card.room() < segment->size() + table.earmarked())
     return false;

@@ -8,6 +8,9 @@
 
 namespace forefetch::pinned {
 
+// Nothing waits for a sample. If its segment moves meanwhile, it has read other bytes, and is
+// ignored.
+//
 // It works on the evictor's thread. Every method needs the table's lock held, and may let go of it.
 class Sampler {
  public:
@@ -20,11 +23,19 @@ class Sampler {
   bool busy() const { return !batch_.empty(); }
 
  private:
+  struct Subject {
+    Span span;
+    std::uint64_t moves;
+  };
+
+  void Take(const Segment& segment, const codec::Tally& tally)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(table_.mutex);
+
   SegmentTable& table_;
   Tiers& tiers_;
   const Stream stream_{Stream::Priority::kHighest};
   const Tallies tallies_;
-  std::vector<const Segment*> batch_;
+  std::vector<Subject> batch_;
   Tick began_ = 0;
   std::optional<Event> done_;  // Nothing if the driver has refused.
 };

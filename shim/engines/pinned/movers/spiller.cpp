@@ -10,7 +10,7 @@ bool Spiller::Begin() {
   table_.mutex.AssertHeld();
   const Segment* segment = busy() ? nullptr : table_.NextSpill();
   if (segment == nullptr) return false;
-  const bool worthless = table_.MayDiscard(*segment);
+  const bool worthless = table_.Worthless(*segment);
   Claim claim(table_, *segment, SegmentTable::Errand::kCopy);
   if (worthless) return mapper_.Discard(claim);
 

@@ -14,9 +14,11 @@ bool Stager::Resize() {
   const Bytes step = std::min(Minus(wanted, tiers_.staging.size()), table_.largest_on_host());
   const bool grows = step > 0 && tiers_.card.room() >= step && !failed_;
   if (grows) {
-    const std::optional<Backing> chunks = mapper_.Take(Tier::kCard, step);
-    if (chunks) tiers_.staging.Add(*chunks);
+    std::optional<Backing> chunks = mapper_.Take(Tier::kCard, step);
     failed_ = !chunks;
+    // Meanwhile everything may have been unpacked, or a drain may have wanted the room.
+    if (chunks && !table_.may_stream()) tiers_.Give(*chunks);
+    if (chunks) tiers_.staging.Add(*chunks);
     table_.moved.SignalAll();
   }
   if (const Bytes lacking = Minus(wanted, tiers_.staging.size()); lacking != earmarked_)

@@ -35,8 +35,8 @@ class Assay {
   }
   // The checksum has found it changed.
   void NoteChange(Tick now) {
-    ++changes_;
-    since_ = due_ = now;
+    if (changes_++ == 0) due_ = now;
+    since_ = now;
     unchanged_for_ = 0;
     fingerprint_.reset();
   }

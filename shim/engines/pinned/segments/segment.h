@@ -74,8 +74,6 @@ struct Segment {
     return placement.value_or(Placement::kResident) != Placement::kResident;
   }
   bool belongs_far() const { return placement == Placement::kFar; }
-  // Its backing is being read, so it must not be given up.
-  bool lent() const { return copying || sampling; }
 
   bool needs_packing() const {
     return form > held && assay.packing() && streamable() && !vitals.dead();
@@ -92,7 +90,8 @@ struct Segment {
   std::shared_ptr<Window> window;
 
   State state = State::kEmpty;
-  Contents contents;  // Its claimant's, while it moves.
+  Contents contents;        // Its claimant's, while it moves.
+  std::uint64_t moves = 0;  // The claims that have ended.
   Vitals vitals;
 
   Bytes extent_size = 0;  // Of the latest extent to take it up.
@@ -129,8 +128,7 @@ struct Segment {
     std::vector<Event> fences;
   };
   std::optional<CopyRequest> copy_request;
-  bool copying = false;
-  bool sampling = false;
+  bool copying = false;  // Its backing is being read, so it must not be given up.
 };
 
 }  // namespace forefetch::pinned

@@ -24,24 +24,15 @@ void SegmentTable::OfferSample(const Segment& segment) {
   if (to_sample_.insert(segment.range.address).second) requested.SignalAll();
 }
 
-const Segment* SegmentTable::BeginSample() {
+const Segment* SegmentTable::NextSample() {
   while (!to_sample_.empty()) {
     const Segment* segment = At(to_sample_.extract(to_sample_.begin()).value());
-    if (segment == nullptr || segment->state != State::kResident || segment->sampling ||
-        segment->vitals.dead() || !segment->assay.Due(now_)) {
-      continue;
+    if (segment != nullptr && segment->state == State::kResident && !segment->vitals.dead() &&
+        segment->assay.Due(now_)) {
+      return segment;
     }
-    ++copying_;
-    Own(*segment).sampling = true;
-    return segment;
   }
   return nullptr;
-}
-
-void SegmentTable::EndSample(const Segment& segment) {
-  Own(segment).sampling = false;
-  --copying_;
-  Wake();
 }
 
 void SegmentTable::QueueStaging(const Segment& segment) {

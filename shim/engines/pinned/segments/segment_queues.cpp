@@ -210,7 +210,7 @@ void SegmentTable::EndCopy(const Segment& segment, Backing copy, std::optional<D
 
 void SegmentTable::Earmark(std::int64_t bytes) {
   earmarked_ += bytes;
-  requested.SignalAll();
+  Wake();  // A waiting launch may have counted on the room.
 }
 
 const Segment* SegmentTable::NextFetch() {

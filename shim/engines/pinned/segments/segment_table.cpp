@@ -43,7 +43,7 @@ SegmentTable::Claim::Claim(SegmentTable& table, const Segment& segment, Errand e
     : table_(&table), segment_(&Own(segment)), errand_(errand) {
   table.mutex.AssertHeld();
   Invariant(segment.state != State::kMoving, "a segment has one claimant");
-  Invariant(!segment.lent(), "a segment keeps its backing while that is read");
+  Invariant(!segment.copying, "a segment keeps its backing while that is copied");
   Invariant(segment.pins == 0, "a pinned segment stays as it is");
   table.Edit(segment, [](Segment& own) { own.state = State::kMoving; });
   if (errand == Errand::kArrival) ++table.arriving_;
@@ -69,6 +69,7 @@ SegmentTable::Claim::~Claim() {
   table.largest_on_host_ = table.largest_on_host();
   table.Edit(*segment_, [](Segment& own) {
     own.state = own.contents.state();
+    ++own.moves;
     NoteCopy(own);
     if (!own.mapped()) own.mentions.Clear();
   });

@@ -161,6 +161,10 @@ class SegmentTable {
   void ExpireLeases() FOREFETCH_LOCKED;
   // Rule 8. The discard must begin before the lock is let go.
   bool MayDiscard(const Segment& segment) const FOREFETCH_LOCKED;
+  // The same, where nobody is waiting for its room.
+  bool Worthless(const Segment& segment) const FOREFETCH_LOCKED {
+    return MayDiscard(segment) && segment.vitals.Cold(now_);
+  }
   Tick now() const FOREFETCH_LOCKED { return now_; }
 
   // Moves: segment_queues.cpp.
@@ -226,9 +230,8 @@ class SegmentTable {
   void SetForm(const Segment& segment, Form form) FOREFETCH_LOCKED;
   void Revise(const Segment& segment, absl::FunctionRef<void(Assay&)> change) FOREFETCH_LOCKED;
   void set_takes_samples(bool takes) FOREFETCH_LOCKED { takes_samples_ = takes; }
-  // Bracket a sample of the next segment that is due one. Null if there is none.
-  const Segment* BeginSample() FOREFETCH_LOCKED;
-  void EndSample(const Segment& segment) FOREFETCH_LOCKED;
+  // Takes a resident segment that is due a sample off the queue. Null if there is none.
+  const Segment* NextSample() FOREFETCH_LOCKED;
   // Of the segments that are packed on the host, the one that is needed first. It may not have
   // been asked for yet.
   const Segment* NextToStage() FOREFETCH_LOCKED;

@@ -16,6 +16,8 @@ namespace {
 // size, which suits the model's other weights of that size. Small segments come in more sizes, and
 // pinning is slow, so otherwise a few sizes are shared and chunks need not be made afresh.
 constexpr std::array kSharedSizes = {MiB(32), MiB(8), kGranule};
+// A reader may be queued behind a kernel that fills the GPU and waits for the host.
+constexpr absl::Duration kLongestRead = absl::Seconds(5);
 constexpr Bytes kMostIdle = MiB(256);
 
 bool AddWithin(std::atomic<Bytes>& level, Bytes amount, Bytes limit) {
@@ -240,6 +242,36 @@ void ChunkStore::ForgetDemand() {
   goal_ = trimmed_ = regretted_ = 0;
 }
 
+void ChunkStore::BeginReading(Backing chunks) {
+  const absl::MutexLock lock(&mutex_);
+  read_ = std::move(chunks);
+  read_until_.reset();
+}
+
+void ChunkStore::ReadUntil(Event end) {
+  const absl::MutexLock lock(&mutex_);
+  read_until_ = std::move(end);
+}
+
+void ChunkStore::EndReading() { BeginReading({}); }
+
+bool ChunkStore::AwaitUnread(const Chunk& chunk) {
+  const auto is_read = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::count(read_, chunk.alias, &Chunk::alias) > 0;
+  };
+  const auto issued = [&]()
+                          ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !is_read() || read_until_; };
+  Event end;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&issued), kLongestRead)) return false;
+    if (!is_read()) return true;
+    end = *read_until_;
+  }
+  const RelaxedCapture relaxed;
+  return end.Await(kLongestRead) == Event::Progress::kDone;
+}
+
 bool ChunkStore::DestroyIdle(Bytes wanted) {
   std::optional<Chunk> chunk;
   {
@@ -247,6 +279,11 @@ bool ChunkStore::DestroyIdle(Bytes wanted) {
     if (idle_.empty()) return false;
     const auto larger = idle_.lower_bound(wanted);
     chunk = idle_.extract(larger != idle_.end() ? larger : std::prev(larger)).mapped();
+  }
+  if (!AwaitUnread(*chunk)) {
+    const absl::MutexLock lock(&mutex_);
+    PushIdle(*chunk);
+    return false;
   }
   if (chunk->registered) {
     held_ -= chunk->size;

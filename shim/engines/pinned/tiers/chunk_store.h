@@ -47,6 +47,12 @@ class ChunkStore {
   // The program has freed a model, so what it asked for before says nothing of what comes.
   void ForgetDemand() ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // For a reader that holds no claim. The chunks may change hands, but none is destroyed before
+  // the event given to `ReadUntil`, which must follow at once.
+  void BeginReading(Backing chunks) ABSL_LOCKS_EXCLUDED(mutex_);
+  void ReadUntil(Event end) ABSL_LOCKS_EXCLUDED(mutex_);
+  void EndReading() ABSL_LOCKS_EXCLUDED(mutex_);
+
   // For pinning ahead. Up to `goal` bytes are held even if they are idle.
   void set_goal(Bytes goal) { goal_ = goal; }
   Bytes goal() const { return goal_; }
@@ -89,6 +95,8 @@ class ChunkStore {
   // Destroys an idle chunk, of about `wanted` bytes if there is one.
   bool DestroyIdle(Bytes wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(creating_)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  // False if it still is after a while.
+  bool AwaitUnread(const Chunk& chunk) ABSL_LOCKS_EXCLUDED(mutex_);
   bool Charge(Bytes size) ABSL_LOCKS_EXCLUDED(assuring_);
   void Refund(Bytes size) ABSL_LOCKS_EXCLUDED(assuring_);
   bool Reassure(Bytes total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(assuring_);
@@ -120,6 +128,8 @@ class ChunkStore {
   std::multimap<Bytes, Chunk> idle_ ABSL_GUARDED_BY(mutex_);      // The registered ones first.
   Bytes trimmed_ ABSL_GUARDED_BY(mutex_) = 0;                     // And not yet created again.
   Bytes regretted_ ABSL_GUARDED_BY(mutex_) = 0;
+  Backing read_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Event> read_until_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace forefetch::pinned

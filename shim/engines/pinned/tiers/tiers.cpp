@@ -47,7 +47,7 @@ Bytes Tiers::UnpackingMargin() const {
 }
 
 bool Tiers::AssureUnpacking(Bytes raw) {
-  if (!host.Assure(Minus(raw + UnpackingMargin(), card.limit()))) return false;
+  if (!host.Assure(Minus(raw + incoming + UnpackingMargin(), card.limit()))) return false;
   assured_ = true;
   return true;
 }

@@ -29,6 +29,7 @@ class Tiers {
   ChunkStore host;
   Staging staging{card};
   std::unique_ptr<const Codec> codec;  // Set before the movers start, if anything may be packed.
+  std::atomic<Bytes> incoming = 0;     // Being allocated, and perhaps not yet segments.
 
   ChunkStore& operator[](Tier tier) { return tier == Tier::kCard ? card : host; }
   // All that segments could have, in both.
