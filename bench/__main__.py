@@ -59,7 +59,7 @@ def _parse_arguments() -> argparse.Namespace:
     add(
         "--sweep",
         type=_list_of(cases.parse_ratio),
-        help="ratios for prefill, decode (1.1,2,3)",
+        help="ratios for prefill, decode (1.1,1.3,2,3)",
     )
     add("--quick", action="store_true", help="no peers, extras, starts or sweep unless named")
     add("--steps", type=int, help="the most steps that a case takes")
@@ -83,7 +83,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=math.inf, help="start no case after this long")
     add("--tiny", action="store_true", help="check the harness with tiny models on the CPU")
     arguments = parser.parse_args()
-    full = {"peers": cases.PEERS, "extras": cases.EXTRAS, "starts": 5, "sweep": [1.1, 2, 3]}
+    full = {"peers": cases.PEERS, "extras": cases.EXTRAS, "starts": 5, "sweep": [1.1, 1.3, 2, 3]}
     quick = {"peers": [], "extras": [], "starts": 1, "sweep": []}
     for name, default in (quick if arguments.quick else full).items():
         if getattr(arguments, name) is None:

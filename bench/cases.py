@@ -13,6 +13,7 @@ TIGHT = 1.1  # The ratio at which `decode` is a headline too.
 RESIDENT = "resident"
 FOREFETCH = "forefetch"
 FAR_ONLY = "far-only"
+NO_PACK = "no-pack"
 
 
 class Mode(enum.Enum):
@@ -58,6 +59,8 @@ WORKLOADS = {
     "pretrained-decode": Workload(14, None, timeout=60, saved_model="llama"),
     "pretrained-denoise": Workload(10, 1.10, timeout=60, saved_model="wan"),
     "requests": Workload(200, None, timeout=150, hoards=True),
+    "long-decode": Workload(96, None),
+    "random-bytes": Workload(14, None),
 }
 # The workload that runs the same model built tensor by tensor, and the highest acceptable ratio of
 # step times.
@@ -68,7 +71,7 @@ TWINS = {
 }
 PEERS = list(dict.fromkeys(peer for workload in WORKLOADS.values() for peer in workload.peers))
 HEADLINES = ("prefill", "decode", "denoise", "pipeline", "image", "chat", "moe", "train")
-EXTRAS = ("record", "warm", "allocator", "stopped", "noise")
+EXTRAS = ("record", "warm", "allocator", "stopped", "noise", NO_PACK)
 _SWEPT = ("prefill", "decode")
 _RECORDED = ("prefill", "decode", "denoise")
 
@@ -99,6 +102,16 @@ def start_variant(variant: str, start: int) -> str:
     if start == 0:
         return variant
     return f"start-{start + 1}" if variant == FOREFETCH else f"{variant}-start-{start + 1}"
+
+
+def unpacked_variant(variant: str) -> str:
+    """What a case is called with packing off."""
+    return NO_PACK if variant == FOREFETCH else f"{variant}-{NO_PACK}"
+
+
+def _unpacked(case: Case) -> Case:
+    variant = unpacked_variant(case.variant)
+    return replace(case, variant=variant, environment={"FOREFETCH_NO_PACK": "1"})
 
 
 def parse_ratio(text: str) -> float:
@@ -174,6 +187,8 @@ def plan(
         own = [main_case(name), *(case for case in variants if case.workload == name)]
         steps = max(case.steps for case in own)
         cases += [Case(name, RESIDENT, Mode.PLAIN, steps, needs=None), *own]
+        if NO_PACK in extras and name != "fits":
+            cases.append(_unpacked(main_case(name)))
     for name in names:
         cases += _extra_cases(name, extras)
     for name in names:
@@ -194,4 +209,6 @@ def plan(
             for case in headlines
         ]
     cases += [case for case in swept if case not in tight]
+    if NO_PACK in extras:
+        cases += map(_unpacked, swept)
     return [replace(case, steps=min(case.steps, most_steps or case.steps)) for case in cases]

@@ -6,7 +6,7 @@ Where several files have the same case, the last one's counts.
 import argparse
 from pathlib import Path
 
-from bench import job_tables, runs, step_tables
+from bench import job_tables, packing_tables, runs, step_tables
 from bench.cases import FAR_ONLY, FOREFETCH, WORKLOADS
 from bench.cells import having
 from bench.markdown import DOCS, fill
@@ -78,9 +78,8 @@ def main() -> None:
     chart = arguments.page.with_suffix(".svg")
     draw(results, f"{machine['gpu']}, pinned engine", chart)
     picture = f"![Step time over the floor, for forefetch and its peers]({chart.name})"
-    fill(
-        arguments.page, {"chart": picture} | step_tables.blocks(shown) | job_tables.blocks(results)
-    )
+    tables = step_tables.blocks(shown) | job_tables.blocks(results) | packing_tables.blocks(results)
+    fill(arguments.page, {"chart": picture} | tables)
     print(f"Wrote {arguments.page} and {chart}.")
     if (readme := arguments.page.resolve().parent.parent / "README.md").is_file():
         fill(readme, {"headline": job_tables.headline(results)})

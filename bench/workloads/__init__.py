@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.workloads import diffusion, image, language
+from bench.workloads import diffusion, image, language, random_bytes
 from bench.workloads.job import Job
 
 WORKLOADS: dict[str, Callable[[Job], None]] = {
@@ -21,6 +21,8 @@ WORKLOADS: dict[str, Callable[[Job], None]] = {
     "pretrained-decode": language.pretrained_decode,
     "pretrained-denoise": diffusion.pretrained_denoise,
     "requests": language.requests,
+    "long-decode": language.decode,
+    "random-bytes": random_bytes.multiply,
 }
 # Each writes a model to the job's folder.
 SAVERS: dict[str, Callable[[Job], None]] = {

@@ -1,0 +1,106 @@
+"""The tables that compare runs with and without packing."""
+
+import statistics
+from collections.abc import Iterator
+
+from bench.cases import FOREFETCH, NO_PACK, OVERSUBSCRIPTION, WORKLOADS, unpacked_variant
+from bench.cells import cell, each_start, summary, values
+from bench.floors import Result
+from bench.markdown import table
+from bench.runs import Results
+
+# A steady step's limit, and the time of which that is a multiple.
+_TARGETS = {
+    ("decode", 1.1): (1.15, "resident"),
+    ("decode", 1.3): (1.15, "resident"),
+    ("decode", 1.5): (0.60, "floor"),
+    ("decode", 2): (0.70, "floor"),
+    ("decode", 3): (0.70, "floor"),
+    ("prefill", 3): (0.80, "floor"),
+}
+_MOST_SETTLED_BYTES = 4e9
+_MOST_PEAK_BYTES = 6.9e9
+
+
+def _pairs(results: Results) -> Iterator[tuple[str, list[Result], Result]]:
+    """Each workload, its starts with packing, and the same case without."""
+    for name in WORKLOADS:
+        variants = [variant for own, variant in results if own == name]
+        found = [
+            (name, each_start(results, name, variant), results[name, unpacked_variant(variant)])
+            for variant in variants
+            if unpacked_variant(variant) in variants
+        ]
+        yield from sorted(found, key=lambda pair: pair[2]["oversubscription"] or 0)
+
+
+def _median(starts: list[Result], key: str) -> float | None:
+    return statistics.median(found) if (found := values(starts, key)) else None
+
+
+def _over(starts: list[Result], other: Result, key: str) -> str:
+    own, others = _median(starts, key), _median([other], key)
+    return f"{own / others:.2f}" if own and others else "not measured"
+
+
+def _targets(results: Results) -> str:
+    rows = []
+    for name, starts, unpacked in _pairs(results):
+        ratio = unpacked["oversubscription"]
+        if (name, ratio) not in _TARGETS or not (step := _median(starts, "step_ms")):
+            continue
+        limit, base = _TARGETS[name, ratio]
+        measured = step / statistics.median(values(starts, f"{base}_ms"))
+        rows.append(
+            [
+                f"`{name}`",
+                f"{ratio:g}",
+                *(summary(starts, key, 1) for key in ("resident_ms", "floor_ms")),
+                cell(unpacked, "step_ms"),
+                f"{step:.1f}",
+                f"{measured:.2f} × {base}",  # noqa: RUF001
+                f"{limit:.2f}",
+                "yes" if measured <= limit else "**no**",
+            ]
+        )
+    times = ["Resident, ms", "Floor, ms", "`--no-pack`, ms", "Step, ms"]
+    return table(["Workload", "Footprint ÷ budget", *times, "Ratio", "Target", "Met"], rows)
+
+
+def _jobs(results: Results) -> str:
+    rows = [
+        [
+            f"`{name}`",
+            cell(starts[0] | starts[0].get("summary", {}), "peak_packed_bytes", 1, 1e9),
+            _over(starts, unpacked, "step_ms"),
+            _over(starts, unpacked, "job_ms"),
+        ]
+        for name, starts, unpacked in _pairs(results)
+        if unpacked["variant"] == NO_PACK
+    ]
+    ratios = ["Steady step ÷ `--no-pack`'s", "Whole job ÷ `--no-pack`'s"]
+    return table(["Workload", "Packed at most, GB of raw bytes", *ratios], rows)
+
+
+def _host(results: Results) -> str:
+    found = [results.get(("long-decode", variant)) for variant in (NO_PACK, FOREFETCH)]
+    rows = []
+    for title, pick, limit in (
+        ("At the peak", max, _MOST_PEAK_BYTES),
+        ("After the last step", lambda levels: levels[-1], _MOST_SETTLED_BYTES),
+    ):
+        sizes = [pick(run["after_step"]["host_bytes"]) for run in found if run and not run["error"]]
+        if len(sizes) == len(found):
+            cells = (f"{size / 1e9:.2f}" for size in (*sizes, limit))
+            rows.append([title, *cells, "yes" if sizes[-1] <= limit else "**no**"])
+    title = f"Pinned by `long-decode` at {OVERSUBSCRIPTION:g}"
+    return table([title, "`--no-pack`, GB", "Packing, GB", "Target, GB", "Met"], rows)
+
+
+def blocks(results: Results) -> dict[str, str]:
+    """Each by the name of its marker."""
+    return {
+        "packing": _targets(results),
+        "packed_jobs": _jobs(results),
+        "packed_host": _host(results),
+    }

@@ -1,0 +1,46 @@
+"""A model that the link limits, whose weights are then merged, copied, captured and trained."""
+
+import sys
+
+import models
+import torch
+
+PASSES = 8
+
+dtype = getattr(torch, sys.argv[1])
+model = models.blocks(48).to(dtype).requires_grad_(False)
+torch.cuda.empty_cache()
+torch.cuda.reset_peak_memory_stats()
+weights = list(model.parameters())
+
+
+def passes(x):
+    return torch.cat([model(x + each).cpu() for each in range(PASSES)])
+
+
+def captured(x):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model[::5](x)
+    graph.replay()
+    return output.cpu()
+
+
+def step(index):
+    x = models.activations(index, rows=1).to(dtype)
+    if index == 3:
+        for weight in weights:
+            weight[7, 11] += 0.5
+    if index == 5:
+        weights[3].copy_(weights[20])
+        return torch.cat([weight.cpu()[::64] for weight in weights[::3]])
+    if index == 7:
+        return captured(x)
+    if index == 9:
+        for _ in range(3):
+            for weight in weights:
+                weight.mul_(0.99)
+    return passes(x)
+
+
+models.run(step)
