@@ -13,10 +13,9 @@ def test_the_kernels_agree_with_the_reference_and_stay_in_bounds(gpu):
     assert "ERROR SUMMARY: 0 errors" in output
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_packed_weights_are_right_whatever_is_done_to_them(gpu, dtype):
-    name = f"Packed {dtype} weights, merged, copied, captured and rewritten"
-    summary = gpu.oversubscribe(name, "programs/packed.py", dtype).summary
+@pytest.mark.alone  # Kernels that share the card are too slow for the link to limit them.
+def test_packed_weights_are_right_whatever_is_done_to_them(gpu):
+    name = "Packed weights, merged, copied, captured and rewritten"
+    summary = gpu.oversubscribe(name, "programs/packed.py").summary
     assert summary["bytes_unpacked"] > summary["peak_packed_bytes"] > 0
     assert summary["bytes_packed"] > summary["peak_packed_bytes"]

@@ -1,14 +1,15 @@
-"""A model that the link limits, whose weights are then merged, copied, captured and trained."""
-
-import sys
+"""A model that the link limits, whose weights, of three types, are then merged, copied, captured and trained."""
 
 import models
 import torch
 
 PASSES = 8
 
-dtype = getattr(torch, sys.argv[1])
-model = models.blocks(48).to(dtype).requires_grad_(False)
+model = models.blocks(64).requires_grad_(False)
+for block, dtype in zip(model[1::2], [torch.float32, torch.float16] * 16, strict=True):
+    block.to(dtype)
+    block.register_forward_pre_hook(lambda _, inputs, dtype=dtype: inputs[0].to(dtype))
+    block.register_forward_hook(lambda _, __, output: output.bfloat16())
 torch.cuda.empty_cache()
 torch.cuda.reset_peak_memory_stats()
 weights = list(model.parameters())
@@ -27,13 +28,13 @@ def captured(x):
 
 
 def step(index):
-    x = models.activations(index, rows=1).to(dtype)
+    x = models.activations(index, rows=1)
     if index == 3:
         for weight in weights:
             weight[7, 11] += 0.5
     if index == 5:
         weights[3].copy_(weights[20])
-        return torch.cat([weight.cpu()[::64] for weight in weights[::3]])
+        return torch.cat([weight.cpu()[::64].float() for weight in weights[::3]])
     if index == 7:
         return captured(x)
     if index == 9:
