@@ -22,6 +22,6 @@ def multiply(job: Job) -> None:
     job.on_loaded(torch.nn.Module())
     for _ in range(job.steps):
         for weight in weights:
-            products = torch._int_mm(values, weight.t())  # noqa: SLF001 - it has no public name
+            products = torch._int_mm(values, weight.t())
             values = (products.view(_ROWS, _FOLDS, width).sum(1) >> 8).to(torch.int8)
         job.finish_step(values)

@@ -45,7 +45,7 @@ struct Plan {
   Bytes restored_per_cycle = 0;   // The raw size of all that is fetched or unpacked.
   Bytes packed_on_card = 0;       // The room that packed units take,
   Bytes staging = 0;              // and that in which others arrive from the host.
-  bool link_limited = false;      // The link holds the cycle back, or units are packed.
+  bool link_limited = false;      // Or it may be, or would be if nothing were packed.
   Bytes possible_saving = 0;      // By packing, as far as was known.
   // If the cycle lasts that much longer, a faster plan will be worth the moves of changing to it.
   std::optional<std::int64_t> laps_until_review{};

@@ -196,7 +196,10 @@ Bytes PossibleSaving(const Plan& plan, const Packables& packables) {
 
 void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
                      const Packables& packables, const Incumbents& now) {
-  if (timeline.measured_ns == 0 || costs.unpack_bytes_per_ns == 0) return;
+  if (costs.unpack_bytes_per_ns == 0) return;
+  // A warm start's cycle has no times, so it is planned again once there is something to pack.
+  plan.link_limited = true;
+  if (timeline.measured_ns == 0) return;
   Incumbents incumbents = now;
   incumbents.laps *= kLivesOfAForm;
   const Price raw = PacedPriceOf(timeline, plan.absences, 0, costs, incumbents);

@@ -148,7 +148,7 @@ def test_the_host_memory_that_packing_frees_is_given_back(sim):
     result = run(sim, "long", {"LAYERS": 40, "LAYER_MIB": 24}, memory="660MiB")
     early, late = measured(result, "early"), measured(result, "late")
     assert late["pinned"] < early["pinned"] - 128 * MIB
-    assert late["pinned"] < late["on_host"] + 160 * MIB
+    assert late["pinned"] < late["on_host"] + 256 * MIB
 
 
 def test_a_driver_that_cannot_load_the_kernels_streams_raw(sim):

@@ -1,4 +1,4 @@
-"""A model that the link limits, whose weights, of three types, are then merged, copied, captured and trained."""
+"""Weights of three types that the link limits are merged, copied, captured and rewritten."""
 
 import models
 import torch
