@@ -12,8 +12,9 @@ namespace forefetch::pinned {
 // Only a hint: kernels may write while a sample is taken, and packing checks its own result.
 class Assay {
  public:
-  // For memory that has been freed. Scratch memory seldom lives long enough to be sampled.
-  static Assay AfterDeath(Tick now) {
+  // For new or freed memory. A sample might overtake the kernel that fills it, and scratch memory
+  // is not worth one.
+  static Assay Young(Tick now) {
     Assay assay;
     assay.due_ = now + kLaunchesOfYouth;
     return assay;

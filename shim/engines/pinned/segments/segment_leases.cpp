@@ -23,7 +23,7 @@ void SegmentTable::Abandon(Span segments) {
       own.vitals.Die(stamp, tick);
       own.bulky = false;
       own.tabled = false;
-      own.assay = Assay::AfterDeath(tick);
+      own.assay = Assay::Young(tick);
     });
     // Host memory is given back unasked. Device memory waits until it is wanted.
     if (segment->state != State::kResident && segment->state != State::kEmpty) horizon_.Watch();

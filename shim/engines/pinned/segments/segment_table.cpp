@@ -163,6 +163,7 @@ Segments SegmentTable::Add(const Region& region, const std::shared_ptr<Window>& 
                                                 .extent_size = size,
                                                 .bulky = bulky,
                                                 .outlook = Outlook(now_)});
+    if (takes_samples_) segment->assay = Assay::Young(now_);
     Tally(*segment, true);
     added.push_back(segment.get());
   }
