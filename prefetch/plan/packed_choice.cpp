@@ -49,11 +49,10 @@ std::vector<const Packable*> Candidates(const Timeline& timeline, const Packable
 
 class Search {
  public:
-  Search(const Plan& raw, const Timeline& timeline, const Costs& costs, const Packables& packables,
+  Search(const Timeline& timeline, Bytes capacity, const Costs& costs, const Packables& packables,
          const Incumbents& incumbents)
       : timeline_(timeline),
-        capacity_(raw.capacity),
-        raw_traffic_(TrafficOf(raw.absences)),
+        capacity_(capacity),
         costs_(costs),
         incumbents_(incumbents),
         candidates_(Candidates(timeline, packables)) {
@@ -165,15 +164,12 @@ class Search {
       absence.form = forms[it->second];
       absence.stored = candidates_[it->second]->stored;
     }
-    // Otherwise whatever it gains is not from packing, and the raw choices have weighed that.
-    if (TrafficOf(choice.absences) > (1 - kLeastGain) * raw_traffic_) return;
     choice.price = PacedPriceOf(timeline_, choice.absences, choice.staging, costs_, incumbents_);
     if (incumbents_.Total(choice.price) < incumbents_.Total(best_.price)) best_ = std::move(choice);
   }
 
   const Timeline& timeline_;
   const Bytes capacity_;
-  const double raw_traffic_;
   const Costs& costs_;
   const Incumbents& incumbents_;
   const std::vector<const Packable*> candidates_;
@@ -208,7 +204,9 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
   // What is packed already would have to be written back raw, which the raw price includes.
   if (!plan.link_limited && incumbents.forms.empty()) return;
 
-  Choice best = Search(plan, timeline, costs, packables, incumbents).Best();
+  Choice best = Search(timeline, plan.capacity, costs, packables, incumbents).Best();
+  // Otherwise whatever it gains is not from packing, and the raw choices have weighed that.
+  if (TrafficOf(best.absences) > (1 - kLeastGain) * TrafficOf(plan.absences)) return;
   const double least_gain = incumbents.forms.empty() ? kLeastGain : 0;
   if (incumbents.Total(best.price) < (1 - least_gain) * incumbents.Total(raw)) {
     plan.absences = std::move(best.absences);
