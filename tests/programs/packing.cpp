@@ -239,6 +239,7 @@ void Readers() {
   model.SettlePacked();
   std::array<Word, 2> sums{};
   std::vector<std::jthread> threads;
+  threads.reserve(sums.size());
   for (std::size_t thread = 0; thread < sums.size(); ++thread) {
     threads.emplace_back([&, thread] {
       cudaStream_t stream = NewStream();

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from bench import job_tables
+from bench import job_tables, packing_tables
 from bench.markdown import DOCS
 
 RESULTS = DOCS.parent / "bench/results"
@@ -210,3 +210,25 @@ def test_findings_about_programs_leave_the_table_of_features(docs):
         "| A | identical | streams | 5.0 | 30.0 | 1.5 |" in (docs / "compatibility.md").read_text()
     )
     assert (docs / "python.md").read_text() == (DOCS / "python.md").read_text()
+
+
+def test_packing_is_judged_against_the_floor_or_the_resident_step():
+    def case(variant, ratio, step_ms, **more):
+        figures = {"resident_ms": 30, "floor_ms": 80, "job_ms": 10 * step_ms, **more}
+        return row("decode", variant, oversubscription=ratio, step_ms=step_ms, **figures)
+
+    rows = [
+        case("forefetch", 1.5, 60, summary={"peak_packed_bytes": 11e9}),
+        case("start-2", 1.5, 44),
+        case("start-3", 1.5, 40),
+        case("no-pack", 1.5, 88),
+        case("1.3x", 1.3, 45),
+        case("1.3x-no-pack", 1.3, 55),
+        case("2x", 2, 70),
+    ]
+    blocks = packing_tables.blocks({(each["workload"], each["variant"]): each for each in rows})
+    tight, usual = blocks["packing"].splitlines()[2:]
+    assert re.search(r"55.0 \| 45.0 \| 1.50 . resident \| 1.15 \| \*\*no", tight)
+    assert re.search(r"88.0 \| 44.0 \| 0.55 . floor \| 0.60 \| yes", usual)
+    assert blocks["packed_jobs"].splitlines()[2:] == ["| `decode` | 11.0 | 0.50 | 0.50 |"]
+    assert blocks["packed_host"] == "Not measured."

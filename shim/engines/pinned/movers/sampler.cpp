@@ -24,17 +24,19 @@ bool Sampler::Begin() {
   done_.reset();
   tiers_.card.BeginReading(std::move(chunks));
 
-  const Unlocked unlocked(table_.mutex);
-  const absl::Cleanup issued = [&] {
-    if (!done_) stream_.Drain();
-    tiers_.card.ReadUntil(done_.value_or(Event()));
-  };
-  CUstream stream = stream_.get();
-  CUresult result = tallies_.Clear(0, pages.size(), stream);
-  for (std::size_t i = 0; i < pages.size() && result == CUDA_SUCCESS; ++i)
-    result = tiers_.codec->Sample(pages[i], tallies_.address(i), stream);
-  if (result == CUDA_SUCCESS && tallies_.Fetch(0, pages.size(), stream) == CUDA_SUCCESS) {
-    if (const Event done = Event::Record(stream); done.recorded()) done_ = done;
+  {
+    const Unlocked unlocked(table_.mutex);
+    const absl::Cleanup issued = [&] {
+      if (!done_) stream_.Drain();
+      tiers_.card.ReadUntil(done_.value_or(Event()));
+    };
+    CUstream stream = stream_.get();
+    CUresult result = tallies_.Clear(0, pages.size(), stream);
+    for (std::size_t i = 0; i < pages.size() && result == CUDA_SUCCESS; ++i)
+      result = tiers_.codec->Sample(pages[i], tallies_.address(i), stream);
+    if (result == CUDA_SUCCESS && tallies_.Fetch(0, pages.size(), stream) == CUDA_SUCCESS) {
+      if (const Event done = Event::Record(stream); done.recorded()) done_ = done;
+    }
   }
   return true;
 }
