@@ -24,8 +24,7 @@ bool Sampler::Begin() {
   done_.reset();
   tiers_.card.BeginReading(std::move(chunks));
 
-  {
-    const Unlocked unlocked(table_.mutex);
+  WhileUnlocked(table_.mutex, [&] {
     const absl::Cleanup issued = [&] {
       if (!done_) stream_.Drain();
       tiers_.card.ReadUntil(done_.value_or(Event()));
@@ -37,7 +36,7 @@ bool Sampler::Begin() {
     if (result == CUDA_SUCCESS && tallies_.Fetch(0, pages.size(), stream) == CUDA_SUCCESS) {
       if (const Event done = Event::Record(stream); done.recorded()) done_ = done;
     }
-  }
+  });
   return true;
 }
 

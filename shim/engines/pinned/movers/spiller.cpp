@@ -18,13 +18,12 @@ bool Spiller::Begin() {
   const Contents& contents = spill.claim.contents();
   spill.host =
       mapper_.Take(Tier::kHost, contents.packing->footprint(), Purpose::kCopy).value_or(Backing());
-  {
-    const Unlocked unlocked(table_.mutex);
+  WhileUnlocked(table_.mutex, [&] {
     if (!spill.host.empty() && CopyChunks(spill.host, contents.copy, link_.get(),
                                           contents.packing->stored) == CUDA_SUCCESS) {
       spill.done = Event::Record(link_.get());
     }
-  }
+  });
   return true;
 }
 

@@ -59,14 +59,13 @@ bool Stager::Begin() {
       Transfer{Claim(table_, *segment, SegmentTable::Errand::kCopy), tracer::Now()});
   Contents& contents = transfer.claim.contents();
   contents.staged = tiers_.staging.Lend(contents.packing->footprint()).value_or(Backing());
-  {
-    const Unlocked unlocked(table_.mutex);
+  WhileUnlocked(table_.mutex, [&] {
     transfer.start = Event::Record(link_.get(), Event::Timing::kOn);
     if (!contents.staged.empty() && CopyChunks(contents.staged, contents.copy, link_.get(),
                                                contents.packing->stored) == CUDA_SUCCESS) {
       transfer.end = Event::Record(link_.get(), Event::Timing::kOn);
     }
-  }
+  });
   return true;
 }
 
