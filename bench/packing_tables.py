@@ -1,10 +1,9 @@
 """The tables that compare runs with and without packing."""
 
 import statistics
-from collections.abc import Iterator
 
-from bench.cases import FOREFETCH, NO_PACK, OVERSUBSCRIPTION, WORKLOADS, unpacked_variant
-from bench.cells import cell, each_start, summary, values
+from bench.cases import FOREFETCH, NO_PACK, OVERSUBSCRIPTION, unpacked_variant
+from bench.cells import cell, each_start, having, summary, values
 from bench.floors import Result
 from bench.markdown import table
 from bench.runs import Results
@@ -22,18 +21,6 @@ _MOST_SETTLED_BYTES = 4e9
 _MOST_PEAK_BYTES = 6.9e9
 
 
-def _pairs(results: Results) -> Iterator[tuple[str, list[Result], Result]]:
-    """Each workload, its starts with packing, and the same case without."""
-    for name in WORKLOADS:
-        variants = [variant for own, variant in results if own == name]
-        found = [
-            (name, each_start(results, name, variant), results[name, unpacked_variant(variant)])
-            for variant in variants
-            if unpacked_variant(variant) in variants
-        ]
-        yield from sorted(found, key=lambda pair: pair[2]["oversubscription"] or 0)
-
-
 def _median(starts: list[Result], key: str) -> float | None:
     return statistics.median(found) if (found := values(starts, key)) else None
 
@@ -45,18 +32,18 @@ def _over(starts: list[Result], other: Result, key: str) -> str:
 
 def _targets(results: Results) -> str:
     rows = []
-    for name, starts, unpacked in _pairs(results):
-        ratio = unpacked["oversubscription"]
-        if (name, ratio) not in _TARGETS or not (step := _median(starts, "step_ms")):
+    for (name, ratio), (limit, base) in _TARGETS.items():
+        variant = FOREFETCH if ratio == OVERSUBSCRIPTION else f"{ratio:g}x"
+        starts = each_start(results, name, variant)
+        if not (step := _median(starts, "step_ms")) or not values(starts, f"{base}_ms"):
             continue
-        limit, base = _TARGETS[name, ratio]
         measured = step / statistics.median(values(starts, f"{base}_ms"))
         rows.append(
             [
                 f"`{name}`",
                 f"{ratio:g}",
                 *(summary(starts, key, 1) for key in ("resident_ms", "floor_ms")),
-                cell(unpacked, "step_ms"),
+                cell(results.get((name, unpacked_variant(variant))), "step_ms"),
                 f"{step:.1f}",
                 f"{measured:.2f} × {base}",  # noqa: RUF001
                 f"{limit:.2f}",
@@ -75,8 +62,8 @@ def _jobs(results: Results) -> str:
             _over(starts, unpacked, "step_ms"),
             _over(starts, unpacked, "job_ms"),
         ]
-        for name, starts, unpacked in _pairs(results)
-        if unpacked["variant"] == NO_PACK
+        for name, unpacked in having(results, NO_PACK)
+        if (starts := each_start(results, name))
     ]
     ratios = ["Steady step ÷ `--no-pack`'s", "Whole job ÷ `--no-pack`'s"]
     return table(["Workload", "Packed at most, GB of raw bytes", *ratios], rows)

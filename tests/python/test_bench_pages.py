@@ -227,7 +227,8 @@ def test_packing_is_judged_against_the_floor_or_the_resident_step():
         case("2x", 2, 70),
     ]
     blocks = packing_tables.blocks({(each["workload"], each["variant"]): each for each in rows})
-    tight, usual = blocks["packing"].splitlines()[2:]
+    tight, usual, alone = blocks["packing"].splitlines()[2:]
+    assert "| not measured | 70.0 |" in alone
     assert re.search(r"55.0 \| 45.0 \| 1.50 . resident \| 1.15 \| \*\*no", tight)
     assert re.search(r"88.0 \| 44.0 \| 0.55 . floor \| 0.60 \| yes", usual)
     assert blocks["packed_jobs"].splitlines()[2:] == ["| `decode` | 11.0 | 0.50 | 0.50 |"]
