@@ -228,10 +228,11 @@ void Streamer::Vacate(Bytes wanted) {
   table_.mutex.AssertHeld();
   if (tiers_.card.room() >= wanted) return;
   Settle(launches_seen_);
-  table_.Earmark(static_cast<std::int64_t>(wanted));
+  Bytes earmarked = 0;
+  table_.Earmark(earmarked, wanted);
   const absl::Cleanup release = [&] {
     table_.mutex.AssertHeld();
-    table_.Earmark(-static_cast<std::int64_t>(wanted));
+    table_.Earmark(earmarked, 0);
   };
   while (tiers_.card.room() < wanted && table_.may_stream() && EvictFor(0)) {
     if (!AwaitMove()) return;

@@ -1,7 +1,5 @@
 #include "shim/engines/pinned/movers/fetcher.h"
 
-#include <algorithm>
-
 #include "base/log.h"
 #include "shim/cuda/unlocked.h"
 #include "shim/engines/traffic.h"

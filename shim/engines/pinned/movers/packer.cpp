@@ -4,6 +4,7 @@
 #include "base/log.h"
 
 namespace forefetch::pinned {
+
 Bytes Packer::RoomFor(const Segment& segment) const {
   if (!stream_ || !tallies_ || segment.state != State::kResident || !segment.needs_packing())
     return 0;
@@ -12,9 +13,7 @@ Bytes Packer::RoomFor(const Segment& segment) const {
 
 void Packer::Earmark(Bytes room) {
   table_.mutex.AssertHeld();
-  const Bytes wanted = table_.totals().to_pack == 0 ? 0 : std::max(room, earmarked_);
-  if (wanted != earmarked_)
-    table_.Earmark(static_cast<std::int64_t>(wanted - std::exchange(earmarked_, wanted)));
+  table_.Earmark(earmarked_, table_.totals().to_pack == 0 ? 0 : std::max(room, earmarked_));
 }
 
 std::optional<Packer::Attempt> Packer::Prepare(const Claim& claim) {

@@ -21,8 +21,7 @@ bool Stager::Resize() {
     if (chunks) tiers_.staging.Add(*chunks);
     table_.moved.SignalAll();
   }
-  if (const Bytes lacking = Minus(wanted, tiers_.staging.size()); lacking != earmarked_)
-    table_.Earmark(static_cast<std::int64_t>(lacking - std::exchange(earmarked_, lacking)));
+  table_.Earmark(earmarked_, Minus(wanted, tiers_.staging.size()));
   return grows;
 }
 

@@ -208,8 +208,10 @@ void SegmentTable::EndCopy(const Segment& segment, Backing copy, std::optional<D
   Wake();
 }
 
-void SegmentTable::Earmark(std::int64_t bytes) {
-  earmarked_ += bytes;
+void SegmentTable::Earmark(Bytes& own, Bytes wanted) {
+  if (own == wanted) return;
+  earmarked_ = earmarked_ - own + wanted;
+  own = wanted;
   Wake();  // A waiting launch may have counted on the room.
 }
 

@@ -205,7 +205,8 @@ class SegmentTable {
   // Room that an allocation, the packer or the stager is waiting for, and that is therefore not the
   // fetcher's.
   Bytes earmarked() const FOREFETCH_LOCKED { return earmarked_; }
-  void Earmark(std::int64_t bytes) FOREFETCH_LOCKED;
+  // `own` is the caller's part of that room, and becomes `wanted`.
+  void Earmark(Bytes& own, Bytes wanted) FOREFETCH_LOCKED;
 
   int arriving() const FOREFETCH_LOCKED { return arriving_; }
   int in_flight() const FOREFETCH_LOCKED { return arriving_ + departing_ + copying_; }
