@@ -35,9 +35,10 @@ def _targets(results: Results) -> str:
     for (name, ratio), (limit, base) in _TARGETS.items():
         variant = FOREFETCH if ratio == OVERSUBSCRIPTION else f"{ratio:g}x"
         starts = each_start(results, name, variant)
-        if not (step := _median(starts, "step_ms")) or not values(starts, f"{base}_ms"):
+        step, base_ms = _median(starts, "step_ms"), _median(starts, f"{base}_ms")
+        if not step or not base_ms:
             continue
-        measured = step / statistics.median(values(starts, f"{base}_ms"))
+        measured = step / base_ms
         rows.append(
             [
                 f"`{name}`",
