@@ -63,6 +63,89 @@ Bytes SpareAtStart(std::span<const Step> steps) {
   return peak;
 }
 
+// The host thread, the GPU and the copy engines, each with the time at which it is next free.
+class Machine {
+ public:
+  Machine(const Timing& timing, const Costs& costs, Bytes spare, Bytes staging)
+      : timing_(timing),
+        costs_(costs),
+        length_(std::ssize(timing.gpu)),
+        staging_(staging),
+        ready_(length_),
+        ended_(length_) {
+    room_.Free(0, spare);
+    stage_.Free(0, staging);
+  }
+
+  double gpu() const { return gpu_; }
+
+  void Launch(Tick tick) {
+    if (const Tick back = timing_.waits_for.empty() ? 0 : timing_.waits_for[tick]; back > 0)
+      host_ = std::max(host_, ended_[(tick + length_ - std::min(back, length_)) % length_]);
+    host_ = std::max(host_ + (timing_.host.empty() ? 0 : timing_.host[tick]), ready_[tick]);
+    gpu_ = std::max(gpu_, host_) + timing_.gpu[tick];
+    ended_[tick] = gpu_;
+  }
+
+  void Fetch(const Step& step) {
+    const double done = step.form == Form::kRaw ? CopyIn(step) : Unpack(step);
+    double& arrival = ready_[step.due % length_];
+    arrival = std::max(arrival, done + costs_.fetch_latency_ns);
+  }
+
+  void Evict(const Step& step) {
+    const double noticed = gpu_ + costs_.evict_latency_ns;
+    if (step.form == Form::kRaw) {
+      outbound_ = std::max(outbound_, noticed) + (CopyNs(step) * costs_.dirty_share);
+      room_.Free(outbound_, step.size);
+    } else {
+      room_.Free(noticed, step.size);
+      gpu_ += kChecksumShare * UnpackNs(step);  // It shows the packed copy to be still good.
+    }
+  }
+
+ private:
+  double CopyNs(const Step& step) const {
+    return static_cast<double>(step.traffic) /
+           (costs_.link_bytes_per_ns * (1 - (kDuplexLoss * costs_.dirty_share)));
+  }
+  double UnpackNs(const Step& step) const {
+    return static_cast<double>(step.size) / costs_.unpack_bytes_per_ns;
+  }
+
+  double CopyIn(const Step& step) {
+    inbound_ = std::max({inbound_, host_, room_.Take(step.size)}) + CopyNs(step);
+    return inbound_;
+  }
+
+  double Unpack(const Step& step) {
+    double start = std::max({unpacked_, host_, room_.Take(step.size)});
+    if (step.form == Form::kPackedOnHost) {
+      const Bytes staged = std::min(step.traffic, staging_);
+      inbound_ = std::max(inbound_, stage_.Take(staged)) + CopyNs(step);
+      start = std::max(start, inbound_);
+      stage_.Free(start + UnpackNs(step) + costs_.fetch_latency_ns, staged);
+    }
+    unpacked_ = start + UnpackNs(step);
+    gpu_ += UnpackNs(step);
+    return unpacked_;
+  }
+
+  const Timing& timing_;
+  const Costs& costs_;
+  const Tick length_;
+  const Bytes staging_;
+  Room room_;
+  Room stage_;
+  std::vector<double> ready_;  // When the units of the coming launch at each tick arrive.
+  std::vector<double> ended_;  // When the latest launch at each tick did.
+  double host_ = 0;
+  double gpu_ = 0;
+  double inbound_ = 0;
+  double outbound_ = 0;
+  double unpacked_ = 0;
+};
+
 }  // namespace
 
 double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& timing,
@@ -78,62 +161,23 @@ double PredictCycleNs(std::span<const Plan::Absence> absences, const Timing& tim
   }
   std::ranges::sort(steps);
 
-  const double rate = costs.link_bytes_per_ns * (1 - (kDuplexLoss * costs.dirty_share));
-  Room room;
-  room.Free(0, SpareAtStart(steps));
-  Room stage;
-  stage.Free(0, staging);
-  std::vector<double> ready(length);  // When the units of the coming launch at each tick arrive.
-  std::vector<double> ended(length);  // When the latest launch at each tick did.
-  double host = 0;
-  double gpu = 0;
-  double inbound = 0;
-  double outbound = 0;
-  double unpacked = 0;
+  Machine machine(timing, costs, SpareAtStart(steps), staging);
   double warm = 0;
   for (Tick lap = 0; lap < kWarmLaps + kCountedLaps; ++lap) {
-    if (lap == kWarmLaps) warm = gpu;
+    if (lap == kWarmLaps) warm = machine.gpu();
     auto step = steps.begin();
     for (Tick tick = 0; tick < length; ++tick) {
-      if (const Tick back = timing.waits_for.empty() ? 0 : timing.waits_for[tick]; back > 0) {
-        host = std::max(host, ended[(tick + length - std::min(back, length)) % length]);
-      }
-      host = std::max(host + (timing.host.empty() ? 0 : timing.host[tick]), ready[tick]);
-      gpu = std::max(gpu, host) + timing.gpu[tick];
-      ended[tick] = gpu;
+      machine.Launch(tick);
       for (; step != steps.end() && step->tick == tick; ++step) {
-        const double copy = static_cast<double>(step->traffic) / rate;
-        if (step->form != Form::kRaw) {
-          // Unpacking, and the checksum that shows the copy to be still good, take the GPU's time.
-          const double unpack = static_cast<double>(step->size) / costs.unpack_bytes_per_ns;
-          if (!step->is_fetch) {
-            room.Free(gpu + costs.evict_latency_ns, step->size);
-            gpu += kChecksumShare * unpack;
-            continue;
-          }
-          double start = std::max({unpacked, host, room.Take(step->size)});
-          if (step->form == Form::kPackedOnHost) {
-            const Bytes staged = std::min(step->traffic, staging);
-            inbound = std::max(inbound, stage.Take(staged)) + copy;
-            start = std::max(start, inbound);
-            stage.Free(start + unpack + costs.fetch_latency_ns, staged);
-          }
-          unpacked = start + unpack;
-          gpu += unpack;
-          double& arrival = ready[step->due % length];
-          arrival = std::max(arrival, unpacked + costs.fetch_latency_ns);
-        } else if (step->is_fetch) {
-          inbound = std::max({inbound, host, room.Take(step->size)}) + copy;
-          double& arrival = ready[step->due % length];
-          arrival = std::max(arrival, inbound + costs.fetch_latency_ns);
+        if (step->is_fetch) {
+          machine.Fetch(*step);
         } else {
-          outbound = std::max(outbound, gpu + costs.evict_latency_ns) + (copy * costs.dirty_share);
-          room.Free(outbound, step->size);
+          machine.Evict(*step);
         }
       }
     }
   }
-  return (gpu - warm) / kCountedLaps;
+  return (machine.gpu() - warm) / kCountedLaps;
 }
 
 }  // namespace forefetch
