@@ -45,8 +45,9 @@ struct Plan {
   Bytes restored_per_cycle = 0;   // The raw size of all that is fetched or unpacked.
   Bytes packed_on_card = 0;       // The room that packed units take,
   Bytes staging = 0;              // and that in which others arrive from the host.
-  bool link_limited = false;      // Or it may be, or would be if nothing were packed.
-  Bytes possible_saving = 0;      // By packing, as far as was known.
+  // It is worth making again when much more or much less can be packed.
+  bool depends_on_packing = false;
+  Bytes possible_saving = 0;  // By packing, as far as was known.
   // If the cycle lasts that much longer, a faster plan will be worth the moves of changing to it.
   std::optional<std::int64_t> laps_until_review{};
 

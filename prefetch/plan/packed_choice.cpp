@@ -194,15 +194,15 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
                      const Packables& packables, const Incumbents& now) {
   if (costs.unpack_bytes_per_ns == 0) return;
   // A warm start's cycle has no times, so it is planned again once there is something to pack.
-  plan.link_limited = true;
+  plan.depends_on_packing = true;
   if (timeline.measured_ns == 0) return;
   Incumbents incumbents = now;
   incumbents.laps *= kLivesOfAForm;
   const Price raw = PacedPriceOf(timeline, plan.absences, 0, costs, incumbents);
   const double resident_ns = PacedPriceOf(timeline, {}, 0, costs, incumbents).lap;
-  plan.link_limited = raw.lap > (1 + kLeastDelay) * resident_ns;
+  plan.depends_on_packing = raw.lap > (1 + kLeastDelay) * resident_ns;
   // What is packed already would have to be written back raw, which the raw price includes.
-  if (!plan.link_limited && incumbents.forms.empty()) return;
+  if (!plan.depends_on_packing && incumbents.forms.empty()) return;
 
   Choice best = Search(timeline, plan.capacity, costs, packables, incumbents).Best();
   // Otherwise whatever it gains is not from packing, and the raw choices have weighed that.
@@ -213,7 +213,7 @@ void ConsiderPacking(Plan& plan, const Timeline& timeline, const Costs& costs,
     plan.slack = best.slack;
     plan.packed_on_card = best.packed_on_card;
     plan.staging = best.staging;
-    plan.link_limited = true;
+    plan.depends_on_packing = true;
     plan.laps_until_review.reset();
     if (raw.lap < (1 - kLeastGain) * best.price.lap)
       plan.laps_until_review = now.LapsUntilItPays(raw, best.price);

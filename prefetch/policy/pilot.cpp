@@ -322,7 +322,7 @@ void Pilot::FinishLap(Moves& moves) {
        laps_since_plan_ % kLongestPatience == 0)) {
     goal_ = Learner::Goal::kReview;
   }
-  if (goal_ == Learner::Goal::kRemember && plan.link_limited) goal_ = Learner::Goal::kReview;
+  if (goal_ == Learner::Goal::kRemember && plan.depends_on_packing) goal_ = Learner::Goal::kReview;
   StartLap();
 }
 

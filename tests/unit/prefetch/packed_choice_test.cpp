@@ -77,7 +77,7 @@ TEST_F(PackedChoiceTest, ASlowHostLeavesMoreToTheLink) {
 TEST_F(PackedChoiceTest, KernelsThatHideTheLinkPayNothing) {
   kernel_ns = 1.2e6;
   EXPECT_FALSE(PlanFor(1.5).packs());
-  EXPECT_FALSE(PlanFor(1.5).link_limited);
+  EXPECT_FALSE(PlanFor(1.5).depends_on_packing);
   EXPECT_TRUE(PlanFor(4).packs());
 }
 
@@ -104,7 +104,7 @@ TEST_F(PackedChoiceTest, ATrifleIsNotPacked) {
 TEST_F(PackedChoiceTest, AUnitMustHaveStayedAsItIsForALapOrTwo) {
   unchanged_for = 600;
   EXPECT_FALSE(PlanFor(1.5).packs());
-  EXPECT_TRUE(PlanFor(1.5).link_limited);
+  EXPECT_TRUE(PlanFor(1.5).depends_on_packing);
   unchanged_for = 1200;
   EXPECT_TRUE(PlanFor(1.5).packs());
   has_changed = true;
