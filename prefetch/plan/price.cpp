@@ -15,6 +15,9 @@ constexpr std::array kComputeShares = {0.3, 1.0};
 constexpr double kHostBoundShare = 0.7;
 // The host's time for a launch, in a compiled program and in an interpreted one.
 constexpr std::array kLaunchNs = {2e3, 15e3};
+// The pace is measured in the first laps, while the link stalls the program. Under a plan that
+// packs it has been from a half to nine tenths of that.
+constexpr std::array kPaceShares = {0.5, 0.9};
 // What hidden transfers are taken to cost all the same, as a share of their time.
 constexpr double kTrafficWeight = 0.08;
 // What a round trip costs the launching thread, in hints, fences and contention.
@@ -105,9 +108,11 @@ Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences,
 
 Price PacedPriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes staging,
                    const Costs& costs, const Incumbents& incumbents) {
-  const double pace = costs.launch_ns + (kHostNsPerMove * static_cast<double>(absences.size()) /
-                                         static_cast<double>(timeline.length));
-  return {TimedPenalty(timeline, absences, costs, {&pace, 1}, staging),
+  const double moving_ns =
+      kHostNsPerMove * static_cast<double>(absences.size()) / static_cast<double>(timeline.length);
+  std::array paces = kPaceShares;
+  for (double& pace : paces) pace = (pace * costs.launch_ns) + moving_ns;
+  return {TimedPenalty(timeline, absences, costs, paces, staging),
           ChangeNs(timeline, absences, costs, incumbents.streamed) +
               ReformNs(absences, costs, incumbents)};
 }

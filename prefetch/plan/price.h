@@ -40,8 +40,8 @@ double TrafficOf(std::span<const Plan::Absence> absences);
 // `least` is the traffic of the leanest choice.
 Price PriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes least,
               const Costs& costs, const Incumbents& incumbents);
-// For a timed cycle, at the pace at which the program has been seen to launch. Packing trades the
-// link's time for the GPU's and the host's, so it matters which of them is the limit.
+// For a timed cycle, at about the pace at which the program has been seen to launch. Packing trades
+// the link's time for the GPU's and the host's, so it matters which of them is the limit.
 Price PacedPriceOf(const Timeline& timeline, std::span<const Plan::Absence> absences, Bytes staging,
                    const Costs& costs, const Incumbents& incumbents);
 

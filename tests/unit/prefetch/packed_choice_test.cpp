@@ -66,12 +66,18 @@ TEST_F(PackedChoiceTest, EverythingFitsAtEveryLaunch) {
 
 TEST_F(PackedChoiceTest, ASlowHostLeavesMoreToTheLink) {
   const Plan quick = PlanFor(1.4);
-  launch_ns = 30e3;
+  launch_ns = 45e3;
   const Plan slow = PlanFor(1.4);
   EXPECT_TRUE(slow.packs());
   EXPECT_LT(slow.packed_on_card, quick.packed_on_card);
-  launch_ns = 100e3;
+  launch_ns = 150e3;
   EXPECT_FALSE(PlanFor(1.4).packs());
+}
+
+TEST_F(PackedChoiceTest, AHostThatSeemsAsSlowAsTheLinkDoesNotRulePackingOut) {
+  launch_ns = 58e3;  // 70 ms a lap, as for the overflow to cross.
+  incumbents.laps = 2;
+  EXPECT_GT(PlanFor(1.5).packed_on_card, 0);
 }
 
 TEST_F(PackedChoiceTest, KernelsThatHideTheLinkPayNothing) {
