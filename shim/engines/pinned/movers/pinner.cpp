@@ -12,7 +12,7 @@ namespace {
 
 // Streamed data keeps its host copy while it is on the card, and a first step adds activations.
 constexpr double kSparePerOverflow = 0.3;
-constexpr Bytes kMostSpare = MiB(1536);
+constexpr Bytes kMostSpare = MiB(1280);
 constexpr Bytes kLargestNext = MiB(128);
 constexpr Tick kLaunchesPerPeak = 8192;
 // What packing has freed goes back a chunk at a time, since unpinning holds up mapping too.
