@@ -151,6 +151,13 @@ def test_the_host_memory_that_packing_frees_is_given_back(sim):
     assert late["pinned"] < late["on_host"] + 256 * MIB
 
 
+def test_packing_makes_do_with_the_memory_that_is_pinned_already(sim):
+    model = {"LAYERS": 24, "LAYER_MIB": 32}
+    result, raw = (run(sim, "bf16", model | env, memory="448MiB") for env in ({}, NO_PACK))
+    assert measured(result)["on_host"] > 128 * MIB
+    assert result.stats["bytes_pinned"] <= raw.stats["bytes_pinned"] + 64 * MIB
+
+
 def test_a_driver_that_cannot_load_the_kernels_streams_raw(sim):
     env = {**SLOW_LINK, "SIMGPU_FAIL_CALL": "cuModuleGetFunction:1"}
     result = squeezed(sim, "pinned", "packing", "bf16", env=env, memory=CARD)

@@ -46,6 +46,7 @@ Charge::Charge(int location, std::size_t bytes) : location_(location), bytes_(by
   if (location == kHost) {
     Require(bytes <= Config().pinned_limit - stats.pinned_bytes, CUDA_ERROR_OUT_OF_MEMORY);
     stats.pinned_bytes += bytes;
+    stats.bytes_pinned += bytes;
     stats.peak_pinned_bytes = std::max(stats.peak_pinned_bytes, stats.pinned_bytes);
     constexpr std::uint64_t kPinningRate = 4'600'000'000;
     AdvanceTo(Sim().pinning.Book(Now(), TimeFor(bytes, kPinningRate)).end);

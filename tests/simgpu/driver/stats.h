@@ -34,6 +34,7 @@ namespace simgpu {
   X(peak_device_bytes)     \
   X(pinned_bytes)          \
   X(peak_pinned_bytes)     \
+  X(bytes_pinned)          \
   X(managed_host_bytes)    \
   X(live_allocations)      \
   X(live_handles)          \

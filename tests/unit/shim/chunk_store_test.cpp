@@ -44,5 +44,27 @@ TEST_F(ChunkStoreTest, HostMemoryThatIsBeingTrimmedCanBeTaken) {
   EXPECT_EQ(RefusalsWhileTrimmed(host), 0);
 }
 
+TEST_F(ChunkStoreTest, IdleChunksFitASmallerCopyUpToALimit) {
+  HostLedger ledger(MiB(256));
+  ChunkStore host(0, &ledger);
+  for (const Bytes size : {MiB(32), MiB(32), MiB(8)})
+    ASSERT_TRUE(host.Grow(size, Purpose::kBacking));
+  EXPECT_EQ(host.IdleFit(MiB(40), MiB(64)), MiB(40));
+  EXPECT_EQ(host.IdleFit(MiB(36), MiB(64)), MiB(40));
+  EXPECT_EQ(host.IdleFit(MiB(46), MiB(64)), MiB(64));
+  EXPECT_EQ(host.IdleFit(MiB(46), MiB(62)), MiB(46));
+  EXPECT_EQ(host.IdleFit(MiB(80), MiB(112)), MiB(80));
+}
+
+TEST_F(ChunkStoreTest, ATakerUnpinsOnlyWhatItReplaces) {
+  HostLedger ledger(MiB(256));
+  ChunkStore host(0, &ledger);
+  for (int i = 0; i < 6; ++i) ASSERT_TRUE(host.Grow(MiB(32), Purpose::kBacking));
+  ASSERT_TRUE(host.Reserve(MiB(16)));
+  const std::optional<Backing> chunks = host.TakeReserved(MiB(16), Purpose::kCopy);
+  EXPECT_EQ(host.held(), MiB((5 * 32) + 16));
+  host.Give(chunks.value_or(Backing()));
+}
+
 }  // namespace
 }  // namespace forefetch::pinned

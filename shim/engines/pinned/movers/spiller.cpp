@@ -16,8 +16,9 @@ bool Spiller::Begin() {
 
   Spill& spill = spill_.emplace(Spill{std::move(claim), tracer::Now()});
   const Contents& contents = spill.claim.contents();
-  spill.host =
-      mapper_.Take(Tier::kHost, contents.packing->footprint(), Purpose::kCopy).value_or(Backing());
+  // Chunks were pinned to suit raw sizes, and pinning others would hold up every eviction.
+  const Bytes size = tiers_.host.IdleFit(contents.packing->footprint(), segment->size());
+  spill.host = mapper_.Take(Tier::kHost, size, Purpose::kCopy).value_or(Backing());
   WhileUnlocked(table_.mutex, [&] {
     if (!spill.host.empty() && CopyChunks(spill.host, contents.copy, link_.get(),
                                           contents.packing->stored) == CUDA_SUCCESS) {

@@ -74,7 +74,8 @@ SegmentTable::Claim::~Claim() {
     if (!own.mapped()) own.mentions.Clear();
   });
   if (segment_->held == Form::kPackedOnHost)
-    table.largest_on_host_ = std::max(table.largest_on_host_, segment_->packed_size);
+    table.largest_on_host_ =
+        std::max(table.largest_on_host_, segment_->contents.packing->footprint());
   ++table.moves_done_;
   table.Wake();
   if (kCheckInvariants) Invariant(table.Consistent(), "the segment table agrees with itself");

@@ -98,12 +98,13 @@ std::optional<Backing> ChunkStore::TakeReserved(Bytes size, Purpose purpose) {
   ++takers_;
   const absl::Cleanup done = [this] { --takers_; };
   const absl::MutexLock lock(&creating_);
+  const Bytes held_before = held_;
   while ((rest = AddIdle(chunks, size, rest, purpose)) > 0) {
     const Bytes next = ChunkSize(size, rest);
-    // Idle host memory of another size makes way, although no limit forces it to.
-    while (ledger_ != nullptr &&
-           held_ + next > std::max<Bytes>(used_, goal_) + kSharedSizes.front() &&
-           DestroyIdle(next)) {
+    // Idle host memory of another size makes way, although no limit forces it to. The rest of a
+    // surplus is not the taker's to wait for.
+    const Bytes most = std::max(held_before, std::max<Bytes>(used_, goal_) + kSharedSizes.front());
+    while (ledger_ != nullptr && held_ + next > most && DestroyIdle(next)) {
     }
     std::optional<Chunk> chunk = Create(next);
     while (!chunk && DestroyIdle(next)) chunk = Create(next);
@@ -141,6 +142,13 @@ Bytes ChunkStore::Lacking(Bytes size) const {
     if (size >= shared) largest_short = std::max(largest_short, shared);
   }
   return size > 0 ? largest_short : 0;
+}
+
+Bytes ChunkStore::IdleFit(Bytes least, Bytes most) const {
+  for (auto shared = kSharedSizes.rbegin(); shared != kSharedSizes.rend(); ++shared) {
+    if (const Bytes size = RoundUp(least, *shared); size <= most && Lacking(size) == 0) return size;
+  }
+  return least;
 }
 
 Bytes ChunkStore::SizeAhead(Purpose purpose) const {

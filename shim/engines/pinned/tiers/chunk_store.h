@@ -59,6 +59,8 @@ class ChunkStore {
   bool WantsMore() const;
   // The size of a chunk that `TakeIdle(size)` lacks, or 0.
   Bytes Lacking(Bytes size) const ABSL_LOCKS_EXCLUDED(mutex_);
+  // The least that idle chunks add up to, from `least` to `most`. If they cannot, `least`.
+  Bytes IdleFit(Bytes least, Bytes most) const ABSL_LOCKS_EXCLUDED(mutex_);
   // The size to pin ahead: that of which the least is idle, for how often it is asked for. Large
   // chunks register fastest, so for copies it is the largest in use, or 0 if that exceeds the goal.
   Bytes SizeAhead(Purpose purpose) const ABSL_LOCKS_EXCLUDED(mutex_);
