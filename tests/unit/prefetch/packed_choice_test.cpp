@@ -76,6 +76,8 @@ TEST_F(PackedChoiceTest, ASlowHostLeavesMoreToTheLink) {
 
 TEST_F(PackedChoiceTest, AHostThatSeemsAsSlowAsTheLinkDoesNotRulePackingOut) {
   launch_ns = 58e3;  // 70 ms a lap, as for the overflow to cross.
+  for (const Plan::Absence& absence : PlanFor(1.5, 1).absences)
+    incumbents.streamed.insert(absence.unit);
   incumbents.laps = 2;
   EXPECT_GT(PlanFor(1.5).packed_on_card, 0);
 }
