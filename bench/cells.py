@@ -40,6 +40,23 @@ def values(starts: Sequence[Result], key: str) -> list[float]:
     return [start[key] for start in starts if not start["error"] and start.get(key) is not None]
 
 
+def figures_beside(results: Results, row: Result) -> dict[str, float]:
+    """forefetch's median step and total on the machine that ran `row`."""
+    starts = each_start(results, row["workload"])
+    found = {key: values(starts, key) for key in ("step_ms", "total_s")}
+    medians = {key: statistics.median(each) for key, each in found.items() if each}
+    return dict(row.get("beside", medians))
+
+
+def over_forefetch(results: Results, row: Result, key: str) -> float | None:
+    own, other = values([row], key), figures_beside(results, row).get(key)
+    return own[0] / other if own and other else None
+
+
+def ratio_cell(ratio: float | None) -> str:
+    return f"{ratio:.2f}" if ratio else "not measured"
+
+
 def summary(starts: Sequence[Result], key: str, decimals: int = 2) -> str:
     """The median over the starts."""
     found = values(starts, key)

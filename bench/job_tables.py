@@ -4,7 +4,16 @@ import statistics
 from collections.abc import Iterable, Iterator
 
 from bench.cases import FOREFETCH, HEADLINES, PLACING_PEERS, TIGHT, WORKLOADS
-from bench.cells import cell, each_start, output, summary, values, with_range
+from bench.cells import (
+    cell,
+    each_start,
+    output,
+    summary,
+    values,
+    with_range,
+    over_forefetch,
+    ratio_cell,
+)
 from bench.floors import Result
 from bench.markdown import table
 from bench.runs import Results
@@ -106,7 +115,7 @@ def _fits(peer: Result) -> bool:
     return bool(peer["peak_live_bytes"] <= peer["gpu_budget"])
 
 
-def _image_row(title: str, starts: list[Result]) -> list[str]:
+def _image_row(title: str, starts: list[Result], ratio: float | None) -> list[str]:
     finished = [start["steps_ms"] for start in starts if not start["error"]]
     images = (f"{statistics.median(each) / 1e3:.2f}" for each in zip(*finished, strict=False))
     return [
@@ -114,6 +123,7 @@ def _image_row(title: str, starts: list[Result]) -> list[str]:
         summary(starts, "load_s"),
         ", ".join(images) or "failed",
         with_range(values(starts, "total_s")),
+        ratio_cell(ratio),
         cell(starts[0], "peak_card_bytes", 2, 1e9),
         _outputs(starts),
     ]
@@ -121,26 +131,29 @@ def _image_row(title: str, starts: list[Result]) -> list[str]:
 
 def _image(results: Results) -> str:
     own = each_start(results, "image")
-    rows = [_image_row(FOREFETCH, own)] if values(own, "total_s") else []
+    rows = [_image_row(FOREFETCH, own, 1)] if values(own, "total_s") else []
     for name in PLACING_PEERS:
         if peer := results.get(("image", name)):
             over = not peer["error"] and not _fits(peer)
-            rows.append(_image_row(f"{name} (over the budget)" if over else name, [peer]))
-    titles = ["`image`", "Load, s", "Each image, s", "Load and job, s", "Peak on the card, GB"]
-    return table([*titles, "Output"], rows)
+            title = f"{name} (over the budget)" if over else name
+            rows.append(_image_row(title, [peer], over_forefetch(results, peer, "total_s")))
+    times = ["Load, s", "Each image, s", "Load and job, s", "÷ forefetch on that machine"]
+    return table(["`image`", *times, "Peak on the card, GB", "Output"], rows)
 
 
-def _best_alternative(results: Results, name: str, starts: list[Result]) -> str:
-    found = (results.get((name, peer)) for peer in WORKLOADS[name].peers)
-    peers = [peer for peer in found if peer and not peer["error"]]
-    if name == "image" and (fitting := list(filter(_fits, peers))):
-        best = min(fitting, key=lambda peer: peer["total_s"])
-        own = summary(starts, "total_s", 1)
-        return f"{best['total_s']:.1f} s against {own}, loading included ({best['variant']})"
-    if name != "image" and peers:
-        best = min(peers, key=lambda peer: peer["step_ms"])
-        return f"{best['step_ms']:,.0f} ms a step ({best['variant']})"
-    return "Not measured"
+def _best_alternative(results: Results, name: str) -> str:
+    key, what = ("total_s", ", loading included") if name == "image" else ("step_ms", "")
+    ratios = [
+        (ratio, variant)
+        for variant in WORKLOADS[name].peers
+        if (peer := results.get((name, variant)))
+        and (ratio := over_forefetch(results, peer, key))
+        and (name != "image" or _fits(peer))
+    ]
+    if not ratios:
+        return "Not measured"
+    ratio, variant = min(ratios)
+    return f"{ratio:.2f} times as long{what} ({variant})"
 
 
 def headline(results: Results) -> str:
@@ -150,7 +163,7 @@ def headline(results: Results) -> str:
             _DESCRIPTIONS[name] + note,
             summary(starts, "step_ms", 0) + (" ms" if values(starts, "step_ms") else ""),
             *(with_range(values(starts, key)) for key in ("floor_ratio", "job_ratio")),
-            "Not measured" if note else _best_alternative(results, name, starts),
+            "Not measured" if note else _best_alternative(results, name),
         ]
         for name, note, starts in _cases(results, HEADLINES)
     ]

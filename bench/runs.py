@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from bench.floors import Result
-from bench.metrics import with_best_link
 
 FOLDER = Path(__file__).parent / "results"
 
@@ -17,7 +16,7 @@ Results = dict[tuple[str, str], Result]
 
 def write(path: Path, hardware: dict[str, Any], results: Iterable[Result]) -> None:
     """Replaces the file in one step, with a result on each line."""
-    rows = ",\n".join(map(json.dumps, with_best_link(list(results))))
+    rows = ",\n".join(map(json.dumps, results))
     draft = path.with_suffix(".tmp")
     draft.write_text(
         f'{{"hardware": {json.dumps(hardware)},\n"engine": "pinned",\n"results": [\n{rows}\n]}}\n'

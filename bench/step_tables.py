@@ -1,11 +1,10 @@
 """The tables of steady steps, memory and overheads."""
 
 import re
-import statistics
 
 from bench import paired, runs
 from bench.cases import FOREFETCH, PEERS, PLACING_PEERS, TWINS, WORKLOADS
-from bench.cells import cell, each_start, having, output
+from bench.cells import cell, figures_beside, having, output, over_forefetch, ratio_cell
 from bench.floors import Result
 from bench.markdown import NOT_MEASURED, table
 from bench.runs import Results, Run
@@ -91,8 +90,14 @@ def _step_ratio(own: Result, other: Result) -> str:
     return f"{own['step_ms'] / other['step_ms']:.2f}"
 
 
-def _relative(results: Results, name: str, variant: str, base: str = FOREFETCH) -> str:
-    return _step_ratio(results[name, variant], results.get((name, base), {}))
+def _against_forefetch(results: Results, row: Result) -> list[str]:
+    """Against the median start, since one slow start would flatter the row."""
+    usual = figures_beside(results, row).get("step_ms")
+    return [
+        f"{usual:,.1f}" if usual else "not measured",
+        cell(row, "step_ms"),
+        ratio_cell(over_forefetch(results, row, "step_ms")),
+    ]
 
 
 def _peers(results: Results) -> str:
@@ -100,15 +105,15 @@ def _peers(results: Results) -> str:
         [
             f"`{name}`",
             peer,
-            cell(results[name, peer], "step_ms"),
-            _relative(results, name, peer),
+            *_against_forefetch(results, results[name, peer]),
             cell(results[name, peer], "peak_card_bytes", 2, 1e9),
         ]
         for name in WORKLOADS
         for peer in PEERS
         if (name, peer) in results and peer not in PLACING_PEERS
     ]
-    return table(["Workload", "Peer", "Step, ms", "÷ forefetch", "Peak on the card, GB"], rows)
+    titles = ["Workload", "Peer", "forefetch on that machine, ms", "Peer, ms", "Ratio"]
+    return table([*titles, "Peak on the card, GB"], rows)
 
 
 def _swept(results: Results, name: str) -> list[Result]:
@@ -135,20 +140,11 @@ def _sweep(results: Results) -> str:
     return table(["Workload", "Footprint ÷ budget", "Floor, ms", "Step, ms", "÷ floor"], rows)
 
 
-def _recording_cells(recorded: Result, starts: list[Result]) -> list[str]:
-    """Against the median start, since one slow start would make recording look free."""
-    times = [start["step_ms"] for start in starts if start["floor_ratio"]]
-    if not (times and recorded["floor_ratio"]):
-        return ["not measured", cell(recorded, "step_ms"), "not measured"]
-    usual = statistics.median(times)
-    return [f"{usual:,.1f}", cell(recorded, "step_ms"), f"{recorded['step_ms'] / usual:.2f}"]
-
-
 def _profiles(results: Results) -> str:
     rows = [
         [
             f"`{name}`",
-            *_recording_cells(recorded, each_start(results, name)),
+            *_against_forefetch(results, recorded),
             cell(recorded, "simulated_step_ms"),
             cell(results.get((name, FOREFETCH)), "steps_until_steady", 0),
             cell(results.get((name, "warm")), "steps_until_steady", 0),
@@ -175,7 +171,7 @@ def _overhead(results: Results) -> str:
         if result := results.get((case.workload, case.variant)):
             pairs.append([title, *_paired_cells(result)])
         elif variant and (result := results.get((case.workload, variant))):
-            ratio = _relative(results, case.workload, variant, base="resident")
+            ratio = _step_ratio(result, results.get((case.workload, "resident"), {}))
             singles.append([title, cell(result, "step_ms"), ratio])
     tables = (
         (["Case", "Step, ms", "÷ plain PyTorch"], singles),

@@ -14,7 +14,7 @@ from typing import Any
 from bench import console, paired, runs, turns
 from bench.cases import RESIDENT, WORKLOADS, Case, Mode
 from bench.floors import Result
-from bench.metrics import summarize
+from bench.metrics import summarize, with_best_link
 from bench.runner import Meter, Outcome, Worker, WorkerError
 
 _HOST_BUDGET = "48GiB"
@@ -261,4 +261,6 @@ class Suite:
     def _save(self, result: Result, began: float) -> None:
         result["wall_s"] = round(time.monotonic() - began, 1)
         self._results[result["workload"], result["variant"]] = result
-        runs.write(Path(f"{self._stem}.json"), self._hardware, self._results.values())
+        runs.write(
+            Path(f"{self._stem}.json"), self._hardware, with_best_link(list(self._results.values()))
+        )

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from bench import job_tables, packing_tables
+from bench import job_tables, metrics, packing_tables
 from bench.markdown import DOCS
 
 RESULTS = DOCS.parent / "bench/results"
@@ -103,7 +103,7 @@ def test_a_peer_that_needs_more_than_the_budget_is_no_alternative():
 
     peers = (image("offload-model", 4, 11), image("offload-leaf", 9, 3))
     results = by_case(image("forefetch", 5, 15), *peers)
-    assert "9.0 s against 5.0, loading included (offload-leaf)" in job_tables.headline(results)
+    assert "1.80 times as long, loading included (offload-leaf)" in job_tables.headline(results)
     assert "over the budget" in job_tables.blocks(results)["image"]
 
 
@@ -167,13 +167,25 @@ def test_parts_merge_into_a_file_named_after_the_card(docs, gpu, name):
     assert f"{gpu}, driver 1, CUDA 1, a link of 51.0 to 55.0 GB/s" in chart(docs, docs / name)
 
 
-def test_a_probe_that_reads_low_does_not_flatter_the_ratios(docs):
+def test_a_probe_that_reads_low_does_not_flatter_the_ratios():
     floor = {"link_bytes_per_second": 40e9, "resident_ms": 10, "floor_bytes": 4 * 10**9}
     streamed = {"steps_ms": [100] * 10, "per_step": {"bytes_to_gpu": [9e9] * 4 + [5e9] * 6}}
     rows = [row("decode", **floor), row("decode", "3x", **floor, **streamed)]
-    assert run("merge", results_file(docs, rows), "--out", docs).returncode == 0
-    first = json.loads((docs / "h200.json").read_text())["results"][0]
+    first, _ = metrics.with_best_link(rows)
     assert (first["link_bytes_per_second"], first["floor_ratio"]) == (50e9, 1.25)
+
+
+def test_a_faster_machine_does_not_widen_the_lead_over_an_earlier_peer(docs):
+    floor = {"link_bytes_per_second": 40e9, "resident_ms": 10, "floor_bytes": 4 * 10**9}
+    streamed = {"steps_ms": [100] * 10, "per_step": {"bytes_to_gpu": [5e9] * 10}}
+    slow = [row("decode"), row("decode", "far-only", step_ms=150, floor_ratio=1.5, **floor)]
+    fast = [row("decode", step_ms=50, **floor, **streamed)]
+    merged = docs / "h200.json"
+    assert run("merge", results_file(docs, slow), "--out", docs).returncode == 0
+    for _ in range(2):
+        assert run("merge", merged, results_file(docs, fast), "--out", docs).returncode == 0
+    assert "| `decode` | far-only | 100.0 | 150.0 | 1.50 |" in chart(docs, merged)
+    assert json.loads(merged.read_text())["results"][1]["floor_ratio"] == 1.5
 
 
 def test_parts_from_different_cards_do_not_merge(docs):
