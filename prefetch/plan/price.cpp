@@ -15,8 +15,8 @@ constexpr std::array kComputeShares = {0.3, 1.0};
 constexpr double kHostBoundShare = 0.7;
 // The host's time for a launch, in a compiled program and in an interpreted one.
 constexpr std::array kLaunchNs = {2e3, 15e3};
-// The pace is measured in the first laps, while the link stalls the program. Under a plan that
-// packs it has been from a half to nine tenths of that.
+// The pace is measured in the first laps, while the link stalls the program. Under a plan it is
+// quicker, by an amount that is not known beforehand, so a lap is priced at both of these shares.
 constexpr std::array kPaceShares = {0.5, 0.9};
 // What hidden transfers are taken to cost all the same, as a share of their time.
 constexpr double kTrafficWeight = 0.08;
