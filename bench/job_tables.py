@@ -8,11 +8,11 @@ from bench.cells import (
     cell,
     each_start,
     output,
+    over_forefetch,
+    ratio_cell,
     summary,
     values,
     with_range,
-    over_forefetch,
-    ratio_cell,
 )
 from bench.floors import Result
 from bench.markdown import table
