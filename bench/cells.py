@@ -40,17 +40,21 @@ def values(starts: Sequence[Result], key: str) -> list[float]:
     return [start[key] for start in starts if not start["error"] and start.get(key) is not None]
 
 
+def median(starts: Sequence[Result], key: str) -> float | None:
+    return statistics.median(found) if (found := values(starts, key)) else None
+
+
 def figures_beside(results: Results, row: Result) -> dict[str, float]:
     """forefetch's median step and total on the machine that ran `row`."""
     starts = each_start(results, row["workload"])
-    found = {key: values(starts, key) for key in ("step_ms", "total_s")}
-    medians = {key: statistics.median(each) for key, each in found.items() if each}
+    keys = ("step_ms", "total_s")
+    medians = {key: found for key in keys if (found := median(starts, key)) is not None}
     return dict(row.get("beside", medians))
 
 
 def over_forefetch(results: Results, row: Result, key: str) -> float | None:
-    own, other = values([row], key), figures_beside(results, row).get(key)
-    return own[0] / other if own and other else None
+    own, other = median([row], key), figures_beside(results, row).get(key)
+    return own / other if own and other else None
 
 
 def ratio_cell(ratio: float | None) -> str:
@@ -59,8 +63,8 @@ def ratio_cell(ratio: float | None) -> str:
 
 def summary(starts: Sequence[Result], key: str, decimals: int = 2) -> str:
     """The median over the starts."""
-    found = values(starts, key)
-    return f"{statistics.median(found):,.{decimals}f}" if found else cell(starts[0], key)
+    found = median(starts, key)
+    return cell(starts[0], key) if found is None else f"{found:,.{decimals}f}"
 
 
 def with_range(found: Sequence[float], decimals: int = 2) -> str:

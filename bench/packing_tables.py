@@ -1,9 +1,7 @@
 """The tables that compare runs with and without packing."""
 
-import statistics
-
 from bench.cases import FOREFETCH, NO_PACK, OVERSUBSCRIPTION, unpacked_variant
-from bench.cells import cell, each_start, having, summary, values
+from bench.cells import cell, each_start, having, median, ratio_cell, summary
 from bench.floors import Result
 from bench.markdown import table
 from bench.runs import Results
@@ -21,13 +19,9 @@ _MOST_SETTLED_BYTES = 4e9
 _MOST_PEAK_BYTES = 6.9e9
 
 
-def _median(starts: list[Result], key: str) -> float | None:
-    return statistics.median(found) if (found := values(starts, key)) else None
-
-
 def _over(starts: list[Result], other: Result, key: str) -> str:
-    own, others = _median(starts, key), _median([other], key)
-    return f"{own / others:.2f}" if own and others else "not measured"
+    own, others = median(starts, key), median([other], key)
+    return ratio_cell(own / others if own and others else None)
 
 
 def _targets(results: Results) -> str:
@@ -35,7 +29,7 @@ def _targets(results: Results) -> str:
     for (name, ratio), (limit, base) in _TARGETS.items():
         variant = FOREFETCH if ratio == OVERSUBSCRIPTION else f"{ratio:g}x"
         starts = each_start(results, name, variant)
-        step, base_ms = _median(starts, "step_ms"), _median(starts, f"{base}_ms")
+        step, base_ms = median(starts, "step_ms"), median(starts, f"{base}_ms")
         if not step or not base_ms:
             continue
         measured = step / base_ms
