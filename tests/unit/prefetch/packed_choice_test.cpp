@@ -70,7 +70,7 @@ TEST_F(PackedChoiceTest, ASlowHostLeavesMoreToTheLink) {
   const Plan slow = PlanFor(1.4);
   EXPECT_TRUE(slow.packs());
   EXPECT_LT(slow.packed_on_card, quick.packed_on_card);
-  launch_ns = 150e3;
+  launch_ns = 100e3;
   EXPECT_FALSE(PlanFor(1.4).packs());
 }
 
