@@ -155,7 +155,10 @@ def test_packing_makes_do_with_the_memory_that_is_pinned_already(sim):
     model = {"LAYERS": 24, "LAYER_MIB": 32}
     result, raw = (run(sim, "bf16", model | env, memory="448MiB") for env in ({}, NO_PACK))
     assert measured(result)["on_host"] > 128 * MIB
-    assert result.stats["bytes_pinned"] <= raw.stats["bytes_pinned"] + 64 * MIB
+    # Trading its chunks for smaller ones would unpin and pin again 144 MiB or more.
+    assert result.stats["bytes_pinned"] - result.stats["peak_pinned_bytes"] <= 64 * MIB
+    # For a lap, new copies lie beside the raw ones. How many depends on the order of the threads.
+    assert result.stats["peak_pinned_bytes"] <= raw.stats["peak_pinned_bytes"] + 160 * MIB
 
 
 def test_a_driver_that_cannot_load_the_kernels_streams_raw(sim):
