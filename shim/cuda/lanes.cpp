@@ -41,25 +41,26 @@ std::vector<Event> Lanes::MarkAll() {
   return events;
 }
 
-void Mentions::Add(const std::shared_ptr<Lane>& lane) {
-  for (auto& [known, at] : mentions_) {
-    if (known != lane) continue;
-    at = lane->launches();
+void Mentions::Add(const std::shared_ptr<Lane>& lane, Tick now) {
+  for (Latest& mention : mentions_) {
+    if (mention.lane != lane) continue;
+    mention.launches = lane->launches();
+    mention.tick = now;
     return;
   }
-  mentions_.emplace_back(lane, lane->launches());
+  mentions_.push_back({lane, lane->launches(), now});
 }
 
-bool Mentions::Behind(Tick grace) const {
-  return std::ranges::all_of(mentions_, [&](const auto& mention) {
-    return mention.first->launches() - mention.second >= grace;
+bool Mentions::Behind(Tick grace, Tick long_ago) const {
+  return std::ranges::all_of(mentions_, [&](const Latest& mention) {
+    return mention.lane->launches() - mention.launches >= grace || mention.tick <= long_ago;
   });
 }
 
 std::vector<Event> Mentions::Mark() const {
   std::vector<Event> events;
   events.reserve(mentions_.size());
-  for (const auto& [lane, at] : mentions_) events.push_back(lane->Mark());
+  for (const Latest& mention : mentions_) events.push_back(mention.lane->Mark());
   return events;
 }
 

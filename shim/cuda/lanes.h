@@ -45,14 +45,21 @@ class Lanes {
 
 class Mentions {
  public:
-  void Add(const std::shared_ptr<Lane>& lane);
-  // Whether each stream that named the segment has launched `grace` more since.
-  bool Behind(Tick grace) const;
+  void Add(const std::shared_ptr<Lane>& lane, Tick now);
+  // Whether each stream that named the segment has launched `grace` more since, or last named it
+  // no later than `long_ago`.
+  bool Behind(Tick grace, Tick long_ago) const;
   std::vector<Event> Mark() const;
   void Clear() { mentions_.clear(); }
 
  private:
-  absl::InlinedVector<std::pair<std::shared_ptr<Lane>, Tick>, 2> mentions_;
+  struct Latest {
+    std::shared_ptr<Lane> lane;
+    Tick launches;  // The lane's own count.
+    Tick tick;
+  };
+
+  absl::InlinedVector<Latest, 2> mentions_;
 };
 
 }  // namespace forefetch

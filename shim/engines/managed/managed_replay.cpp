@@ -289,7 +289,7 @@ void ManagedEngine::Release(const Work& work) {
   latest_lane_ = lanes_.Of(work.stream);
   latest_lane_->NoteLaunch();
   for (const Access& access : work.accesses) {
-    for (Segment* segment : table_.In(access.span)) segment->mentions.Add(latest_lane_);
+    for (Segment* segment : table_.In(access.span)) segment->mentions.Add(latest_lane_, now_);
   }
   if (has_tensors_ && pressure_.on() && table_.horizon().Advance(now_, setup_.fence, mutex_))
     Sweep(false);

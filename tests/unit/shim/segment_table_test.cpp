@@ -362,6 +362,33 @@ TEST(VictimTest, HasComeBackForAWhileOnceItIsUsedAgain) {
   EXPECT_FALSE(table.CameBack(segment));
 }
 
+using GraceTest = SimgpuTest;
+
+TEST_F(GraceTest, AStreamThatHasGoneQuietHoldsASegmentOnlyForAWhile) {
+  SegmentTable table(3);
+  const absl::MutexLock lock(&table.mutex);
+  const Region region{1, {kSegment}, kBase};
+  const Segment& segment = *table.Add(region, nullptr, kSegment, false).front();
+  const Access access{region.span(), region.span().range};
+  const Stream loader;
+  const Stream runner;
+  const auto launch = [&](Tick tick, const Stream& stream, bool names_it) {
+    table.mutex.AssertHeld();
+    table.BeginLaunch(tick);
+    SegmentTable::Lease lease(table);
+    if (names_it) lease.Reserve(access.span, kNever);
+    ASSERT_EQ(lease.Pin([](const Segment&) { return CUDA_SUCCESS; }), CUDA_SUCCESS);
+    lease.HandOver();
+    table.EndLaunch(
+        {.tick = tick, .stream = stream.get(), .accesses = {&access, names_it ? 1U : 0U}});
+  };
+  launch(0, loader, true);
+  for (Tick tick = 1; tick < 200; ++tick) {
+    launch(tick, runner, tick % 10 == 0);
+    EXPECT_EQ(table.PastGrace(segment), tick >= 64 && tick % 10 >= 3) << tick;
+  }
+}
+
 TEST_P(SegmentTableTest, AgreesWithASimpleModel) {
   const absl::MutexLock lock(&table_.mutex);
   table_.StartStreaming();

@@ -139,7 +139,7 @@ void SegmentTable::EndLaunch(const Work& work) {
   issued_before_ = std::max(issued_before_, work.tick + 1);
   for (const Access& access : work.accesses) {
     for (const Segment* segment : In(access.span)) {
-      Own(*segment).mentions.Add(lane);
+      Own(*segment).mentions.Add(lane, now_);
       if (work.kernel != KernelKey::kTransfer) OfferSample(*segment);
     }
   }

@@ -53,7 +53,7 @@ void SegmentTable::Follow(const Segment& segment, Move::Kind kind, Tick due) {
 }
 
 bool SegmentTable::PastGrace(const Segment& segment) const {
-  return segment.mentions.Behind(grace_) || now_ - segment.outlook.last_use() >= kQuietGrace;
+  return segment.mentions.Behind(grace_, now_ - kQuietGrace);
 }
 
 const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> eligible,
