@@ -44,7 +44,12 @@ FarTimes FarProbe::Estimates(double link_bytes_per_ns) const {
     if (timing.samples > 1 || most_read < kSparseShare * static_cast<double>(key.second))
       times[key] = most_read / link_bytes_per_ns;
   }
-  for (const auto& [key, timing] : far_) times[key] = timing.ns;
+  for (const auto& [key, timing] : far_) {
+    // A slow time may have shared the link with fetches, and what it sends streaming is never timed
+    // again. So it takes a few to overturn a guess.
+    double& ns = times.try_emplace(key, timing.ns).first->second;
+    ns = timing.samples < kFirstSamples ? std::min(ns, timing.ns) : timing.ns;
+  }
   return times;
 }
 
