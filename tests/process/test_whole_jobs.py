@@ -1,5 +1,7 @@
 """A job streams from its first launch, and goes on doing so when its shape changes."""
 
+from statistics import median
+
 import pytest
 from measures import CAN_DISCARD, measures
 from scenarios import MIB, same_as_large_card, squeezed
@@ -79,8 +81,12 @@ def test_experts_stay_far_for_a_token_and_stream_for_a_prompt(sim):
     for turn in ("first", "second"):
         assert job[f"{turn}_prompt_prefetches"] > 0
         assert job[f"{turn}_prompt_far"] == 0
-        assert 0 < job[f"{turn}_token_far"] <= 8 * experts / 16
-        assert job[f"{turn}_token_to_gpu"] < experts
+        # A plan moves experts when it takes over, which may be at any token.
+        far, to_gpu = (
+            [job[f"{turn}_token{i}_{key}"] for i in range(24)] for key in ("far", "to_gpu")
+        )
+        assert 0 < median(far) <= 8 * experts / 16
+        assert median(to_gpu) == 0, to_gpu
     assert result.summary["pointer_tables"] == 0
 
 

@@ -214,8 +214,8 @@ void Experts() {
   };
   for (const std::string turn : {"first_", "second_"}) {
     MeasureJob(turn + "prompt_", [&] { pass(turn == "first_" ? 4096 : 8192); });
-    for (int token = 0; token < 4; ++token) pass(1);
-    MeasureJob(turn + "token_", [&] { pass(1); });
+    for (int token = 0; token < 24; ++token)
+      MeasureJob(turn + "token" + std::to_string(token) + "_", [&] { pass(1); });
   }
   job.Print(layers);
 }
