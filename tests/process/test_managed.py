@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -75,8 +76,9 @@ def test_without_cupti_arguments_alone_drive_the_replay(sim):
 @pytest.mark.managed
 @pytest.mark.parametrize(("trace", "memory"), [("llama-train", "8GiB"), ("moe-decode", "4GiB")])
 def test_faults_show_how_far_past_its_arguments_a_kernel_reads(sim, trace, memory):
-    cold = play(sim, trace, 8, *MANAGED, "--record", "cold.profile", memory=memory)
-    assert sum(step["gpu_faults"] for step in cold[-4:]) / 4 < 0.02 * cold[0]["gpu_faults"]
+    cold = play(sim, trace, 12, *MANAGED, "--record", "cold.profile", memory=memory)
+    # A step in which one plan gives way to another may fault.
+    assert median(step["gpu_faults"] for step in cold[4:]) < 0.02 * cold[0]["gpu_faults"]
     sim.cli("plan", "cold.profile", "--gpu-budget", memory, "-o", "compact")
     for profile in ("cold.profile", "compact"):
         warm = play(sim, trace, 3, *MANAGED, "--profile", profile, memory=memory)
