@@ -4,8 +4,11 @@ if(NOT TARGET GTest::gmock_main)
   return()
 endif()
 
+# GCC 12's sanitizers take the bytes before some blocks of thread-local storage for a header, and die.
+set(no_tls_guess intercept_tls_get_addr=0)
 set(environment "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim"
-                "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp'")
+                "ASAN_OPTIONS=${no_tls_guess}"
+                "TSAN_OPTIONS=${no_tls_guess} suppressions='${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp'")
 
 # Optimising assertion macros is most of a test's build time.
 forefetch_precompile(test_headers HEADERS <gmock/gmock.h> <gtest/gtest.h> <random> OPTIONS -O0)

@@ -14,6 +14,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("FOREFETCH_BUILD", ROOT / "build")).resolve()
 TIMEOUT_SECONDS = 120
+NO_TLS_GUESS = "intercept_tls_get_addr=0"  # tests/CMakeLists.txt says why.
 
 
 def cmake_setting(name):
@@ -80,9 +81,9 @@ class Simulator:
             "SIMGPU_STATS": str(self._stats),
             # On a busy machine the learner can be kept waiting for longer than a short job lasts.
             "SIMGPU_SETTLE_MS": "2000",
-            "ASAN_OPTIONS": "verify_asan_link_order=0",
+            "ASAN_OPTIONS": f"{NO_TLS_GUESS} verify_asan_link_order=0",
             # By default each program would sleep for a second at exit, to let its threads race.
-            "TSAN_OPTIONS": "halt_on_error=1 atexit_sleep_ms=100 "
+            "TSAN_OPTIONS": f"{NO_TLS_GUESS} halt_on_error=1 atexit_sleep_ms=100 "
             f"suppressions='{ROOT}/tests/tsan.supp'",
             **{name: str(value) for name, value in (env or {}).items()},
         }
