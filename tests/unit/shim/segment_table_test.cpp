@@ -369,7 +369,7 @@ TEST_F(GraceTest, AStreamThatHasGoneQuietHoldsASegmentOnlyForAWhile) {
   const absl::MutexLock lock(&table.mutex);
   const Region region{1, {kSegment}, kBase};
   const Segment& segment = *table.Add(region, nullptr, kSegment, false).front();
-  const Access access{region.span(), region.span().range};
+  const Access access{region.span(), region.range()};
   const Stream loader;
   const Stream runner;
   const auto launch = [&](Tick tick, const Stream& stream, bool names_it) {
