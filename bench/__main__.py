@@ -9,12 +9,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench import cases, paired, runs, saved_models
+from bench import cases, console, metrics, paired, runs, saved_models
 from bench.build import add_build_option
 from bench.runner import WorkerError
 from bench.suite import Suite
 
 _Value = TypeVar("_Value")
+_GROUPS = {"headline": cases.HEADLINES, "runtimes": tuple(cases.GRAPHS_AND_RUNTIMES)}
 
 
 def _explained(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
@@ -50,7 +51,7 @@ def _parse_arguments() -> argparse.Namespace:
     add_build_option(parser)
     add("--name", required=True, help="results go to NAME.json")
     add("--out", type=Path, default=runs.FOLDER, help="folder for results")
-    choices = ["headline", *cases.WORKLOADS]
+    choices = [*_GROUPS, *cases.WORKLOADS]
     add("--only", default=list(cases.WORKLOADS), **_subset("workloads", choices))
     add("--peers", **_subset("peers", cases.PEERS))
     add("--extras", **_subset("further cases", cases.EXTRAS))
@@ -88,8 +89,8 @@ def _parse_arguments() -> argparse.Namespace:
     for name, default in (quick if arguments.quick else full).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
-    if "headline" in arguments.only:
-        arguments.only = [*cases.HEADLINES, *(n for n in arguments.only if n != "headline")]
+    grouped = [name for group in arguments.only for name in _GROUPS.get(group, ())]
+    arguments.only = [*grouped, *(name for name in arguments.only if name not in _GROUPS)]
     if arguments.starts < 1:
         parser.error(f"a case cannot have {arguments.starts} starts")
     if not (arguments.only or arguments.variant or arguments.paired):
@@ -103,6 +104,15 @@ def _parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def _installed(names: list[str]) -> list[str]:
+    """Each workload once, less those whose libraries are missing."""
+    missing = {name: cases.missing_packages(name) for name in names}
+    for name, packages in missing.items():
+        if packages:
+            console.print_missing(name, packages)
+    return [name for name, packages in missing.items() if not packages]
+
+
 def main() -> int:
     arguments = _parse_arguments()
     # A run that is stopped still removes its saved models.
@@ -111,7 +121,7 @@ def main() -> int:
     dependent = [case for case in arguments.variant + comparisons if case.needs]
     names = [*arguments.only, *(case.workload for case in dependent)]
     planned = cases.plan(
-        list(dict.fromkeys(names)),
+        _installed(names),
         peers=arguments.peers,
         extras=arguments.extras,
         starts=arguments.starts,
@@ -119,6 +129,9 @@ def main() -> int:
         variants=arguments.variant,
         most_steps=arguments.steps,
     )
+    if not (planned or comparisons):
+        print("bench: nothing is left to run", file=sys.stderr)
+        return 1
     arguments.out.mkdir(parents=True, exist_ok=True)
     stem = arguments.out / arguments.name
     with (
@@ -139,7 +152,7 @@ def main() -> int:
         except WorkerError as error:
             print(f"bench: {error}", file=sys.stderr)
             return 1
-    good = sum(bool(result.get("identical")) and not result["error"] for result in results)
+    good = sum(map(metrics.is_correct, results))
     total = len(planned) + len(comparisons)
     print(f"{good} of {total} cases ran and matched. Wrote {stem}.json and {stem}.log.")
     print(f"Next: python -m bench.chart {stem}.json")

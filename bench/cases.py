@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from bench.build import another_build
@@ -14,6 +15,8 @@ RESIDENT = "resident"
 FOREFETCH = "forefetch"
 FAR_ONLY = "far-only"
 NO_PACK = "no-pack"
+NGL_SPLIT = "ngl-split"
+GGUF = "gguf"
 
 
 class Mode(enum.Enum):
@@ -23,6 +26,33 @@ class Mode(enum.Enum):
     PRELOAD = enum.auto()
     ALLOCATOR = enum.auto()
     PEER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A library other than PyTorch, which the user may not have installed."""
+
+    packages: dict[str, str]  # By the module that each provides.
+    unset: tuple[str, ...]  # Variables that would change its defaults or give it managed memory.
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+_LLAMA_CPP = Runtime(
+    {"llama_cpp": "llama-cpp-python", "gguf": "gguf"},
+    unset=("GGML_CUDA_ENABLE_UNIFIED_MEMORY", "GGML_CUDA_DISABLE_GRAPHS"),
+)
+_JAX = Runtime(
+    {"jax": "jax"},
+    unset=(
+        "XLA_PYTHON_CLIENT_PREALLOCATE",
+        "XLA_PYTHON_CLIENT_ALLOCATOR",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION",
+        "XLA_CLIENT_MEM_FRACTION",
+        "TF_FORCE_UNIFIED_MEMORY",
+    ),
+    # Tuning would let two runs differ. Products go to cuBLAS, which is fast without it.
+    environment={"XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"},
+)
 
 
 @dataclass(frozen=True)
@@ -38,11 +68,36 @@ class Workload:
     # Steps of the resident run's rehearsal: enough to have run every kind of kernel.
     rehearsed_steps: int = 4
     steady_step: int | None = None  # Where only one step repeats an earlier one.
+    warms_up: bool = False  # Its loading runs the model several times, and so has no bound.
+    runtime: Runtime | None = None
+    program: str | None = None  # With a runtime: MODULE:FUNCTION in bench.runtimes.
+
+
+def _llama_cpp(steps: int, target: float, program: str) -> Workload:
+    return Workload(
+        steps,
+        target,
+        (NGL_SPLIT,),
+        timeout=60,
+        saved_model=GGUF,
+        runtime=_LLAMA_CPP,
+        program=program,
+    )
 
 
 _LLAMA_PEERS = ("accelerate", "accelerate-pinned", FAR_ONLY)
 # These are handed the model in host memory, as a user would hand it, so their loading counts.
 PLACING_PEERS = ("offload-leaf", "offload-block", "offload-model")
+GRAPHS_AND_RUNTIMES = {
+    "captured-prefill": Workload(10, 1.15, warms_up=True),
+    "captured-denoise": Workload(10, 1.15, warms_up=True),
+    # Its rehearsal has every step, since the length of its cache is compiled in.
+    "compiled-decode": Workload(24, 0.75, timeout=150, rehearsed_steps=24, warms_up=True),
+    "llama-cpp-prompt": _llama_cpp(10, 1.3, "llama:prompt"),
+    "llama-cpp-token": _llama_cpp(24, 1.15, "llama:token"),
+    "jax": Workload(14, 1.25, timeout=60, runtime=_JAX, program="jax_transformer:forward"),
+    "captured-fits": Workload(100, 1.02, budgeted=False, warms_up=True),
+}
 WORKLOADS = {
     "prefill": Workload(10, 1.10, _LLAMA_PEERS),
     "decode": Workload(14, 1.25, _LLAMA_PEERS),
@@ -61,7 +116,9 @@ WORKLOADS = {
     "requests": Workload(200, None, timeout=150, hoards=True),
     "long-decode": Workload(96, None),
     "random-bytes": Workload(14, None),
+    **GRAPHS_AND_RUNTIMES,
 }
+FITTING = ("fits", "captured-fits")  # Nothing leaves the card in these.
 # The workload that runs the same model built tensor by tensor, and the highest acceptable ratio of
 # step times.
 TWINS = {
@@ -112,6 +169,13 @@ def unpacked_variant(variant: str) -> str:
 def _unpacked(case: Case) -> Case:
     variant = unpacked_variant(case.variant)
     return replace(case, variant=variant, environment={"FOREFETCH_NO_PACK": "1"})
+
+
+def missing_packages(name: str) -> list[str]:
+    """The optional packages that a workload needs and that are not installed."""
+    runtime = WORKLOADS[name].runtime
+    packages = runtime.packages if runtime else {}
+    return [package for module, package in packages.items() if not find_spec(module)]
 
 
 def parse_ratio(text: str) -> float:
@@ -187,7 +251,7 @@ def plan(
         own = [main_case(name), *(case for case in variants if case.workload == name)]
         steps = max(case.steps for case in own)
         cases += [Case(name, RESIDENT, Mode.PLAIN, steps, needs=None), *own]
-        if NO_PACK in extras and name != "fits":
+        if NO_PACK in extras and name not in FITTING:
             cases.append(_unpacked(main_case(name)))
     for name in names:
         cases += _extra_cases(name, extras)

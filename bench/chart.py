@@ -6,8 +6,8 @@ Where several files have the same case, the last one's counts.
 import argparse
 from pathlib import Path
 
-from bench import job_tables, packing_tables, runs, step_tables
-from bench.cases import FAR_ONLY, FOREFETCH, WORKLOADS
+from bench import job_tables, packing_tables, runs, runtime_tables, step_tables
+from bench.cases import FAR_ONLY, FOREFETCH, NGL_SPLIT, WORKLOADS
 from bench.cells import having
 from bench.markdown import DOCS, fill
 from bench.runs import Results
@@ -23,6 +23,7 @@ _COLOURS = {
     "offload-leaf": "#3f9b6b",
     "offload-block": "#9ccfb0",
     "offload-model": "#7b5ea7",
+    NGL_SPLIT: "#b5483f",
 }
 
 
@@ -79,7 +80,7 @@ def main() -> None:
     draw(results, f"{machine['gpu']}, pinned engine", chart)
     picture = f"![Step time over the floor, for forefetch and its peers]({chart.name})"
     tables = step_tables.blocks(shown) | job_tables.blocks(results) | packing_tables.blocks(results)
-    fill(arguments.page, {"chart": picture} | tables)
+    fill(arguments.page, {"chart": picture} | tables | runtime_tables.blocks(results))
     print(f"Wrote {arguments.page} and {chart}.")
     if (readme := arguments.page.resolve().parent.parent / "README.md").is_file():
         fill(readme, {"headline": job_tables.headline(results)})

@@ -89,6 +89,8 @@ def main() -> None:
         parser.error(str(error))
 
     programs = {each["program"]: each for each in findings if "program" in each}
+    # A program that was told not to stream says nothing about compatibility.
+    programs = {name: each for name, each in programs.items() if not each.get("opted_out")}
     ways = {each["way"]: each["features"] for each in findings if "way" in each}
     if not (programs or ways):
         parser.error("these files have no finding about a program or a way of loading")

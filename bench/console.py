@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from bench.cases import RESIDENT, Case
+from bench.cases import NGL_SPLIT, RESIDENT, Case
 from bench.floors import Result
 from bench.runner import Outcome
 
@@ -18,6 +18,9 @@ _SHOWN_COUNTERS = {
     "misses": ("misses", 1),
     "drains": ("drains", 1),
     "resyncs": ("resyncs", 1),
+    "graph_launches": ("graphs", 1),
+    "graph_slices": ("slices", 1),
+    "graphs_leased": ("leased graphs", 1),
     "stall_ns": ("stall ms", 1e6),
     "bytes_discarded": ("discarded MB", 1e6),
     "bytes_unpacked": ("unpacked MB", 1e6),
@@ -61,6 +64,10 @@ def print_header(hardware: dict[str, Any], seconds: float) -> None:
 
 def print_skipped(case: Case, reason: str) -> None:
     print(f"{case.workload}/{case.variant} skipped: {reason}", flush=True)
+
+
+def print_missing(workload: str, packages: list[str]) -> None:
+    print(f"{workload} skipped: it needs `pip install {' '.join(packages)}`, with CUDA support")
 
 
 def print_saved(folder: Path, seconds: float, outcome: Outcome) -> None:
@@ -111,6 +118,8 @@ def print_result(result: Result, log: str, *, counters: bool) -> None:
     verdict = {True: "same", False: "DIFFERS", None: "-"}[result.get("identical")]
     if result.get("finite") is False:
         verdict = "NOT FINITE"
+    elif "gpu_layers" in result and result["variant"] == NGL_SPLIT:
+        verdict = f"finite, at -ngl {result['gpu_layers']} with {result['threads']} threads"
     print(f"{result['workload'] + '/' + result['variant']:{_NAME_WIDTH}}", *cells, verdict)
     if result["job_ratio"] and result["variant"] != RESIDENT:
         _print_steps(result)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator
 
-from bench.cases import FOREFETCH, HEADLINES, PLACING_PEERS, TIGHT, WORKLOADS
+from bench.cases import FITTING, FOREFETCH, HEADLINES, PLACING_PEERS, TIGHT, WORKLOADS
 from bench.cells import (
     cell,
     each_start,
@@ -103,7 +103,9 @@ def _loading(results: Results) -> str:
             with_range(values(starts, "load_s")),
             _verdict(values(starts, "load_s"), statistics.median(bounds)),
         ]
-        for name, note, starts in _cases(results, (name for name in WORKLOADS if name != "fits"))
+        for name, note, starts in _cases(
+            results, (name for name in WORKLOADS if name not in FITTING)
+        )
         if (bounds := values(starts, "load_bound_s"))
     ]
     titles = ["Workload", "Resident load, s", "Pinning, GB/s", "Bound, s", "Load, s", "Met"]

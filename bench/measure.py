@@ -1,11 +1,8 @@
 """Runs one case in this process, and writes what happens as JSON lines while it does."""
 
-import ctypes
 import dataclasses
 import hashlib
-import json
 import os
-import time
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,54 +10,42 @@ import torch
 
 from bench import cupti, link
 from bench.cases import PLACING_PEERS
+from bench.events import Events
 from bench.peers import PEERS, PLACERS
 from bench.turns import Turns
 from bench.workloads import SAVERS, WORKLOADS
 from bench.workloads.job import Job
 
-_STATS_CAPACITY = 1 << 16
 
-
-class _Observer:
+class _Observer(Events):
     """Times a workload's steps from one boundary to the next, so that no moment goes uncounted."""
 
     def __init__(self, request: dict[str, Any], events: TextIO) -> None:
+        super().__init__(events, request.get("library"))
         self._request = request
-        self._events = events
-        self._library = ctypes.CDLL(request["library"]) if request.get("library") else None
-        self._buffer = ctypes.create_string_buffer(_STATS_CAPACITY)
         self._outputs: list[torch.Tensor] = []
         self._turns = Turns(**request["turns"]) if "turns" in request else None
-
-    def emit(self, event: str, **fields: object) -> None:
-        print(json.dumps({"event": event, "time": time.monotonic(), **fields}), file=self._events)
-
-    def _stats(self) -> object:
-        if self._library is None:
-            return None
-        self._library.forefetch_stats_json(self._buffer, ctypes.c_size_t(_STATS_CAPACITY))
-        return json.loads(self._buffer.value or "null")
 
     def on_loaded(self, model: torch.nn.Module) -> None:
         if (peer := self._request.get("peer")) and peer not in PLACING_PEERS:
             PEERS[peer](model, self._request["overflow"])
             torch.cuda.empty_cache()
-        if self._library and (path := self._request["record_briefly"]):
-            failed = self._library.forefetch_start_recording(os.fsencode(path))
-            if failed or self._library.forefetch_stop_recording():
+        if self.library and (path := self._request["record_briefly"]):
+            failed = self.library.forefetch_start_recording(os.fsencode(path))
+            if failed or self.library.forefetch_stop_recording():
                 raise RuntimeError("the recording failed")
         if self._request["cupti_briefly"]:
             cupti.enable_and_disable()
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
-        self.emit("loaded", stats=self._stats())
+        self.emit("loaded", stats=self.stats())
 
     def on_step(self, output: torch.Tensor) -> None:
         self._outputs.append(output)
         if self._turns:
             self._turns.finish_step()
         else:
-            self.emit("step", stats=self._stats())
+            self.emit("step", stats=self.stats())
 
     def finish(self, job: Job) -> None:
         native = not job.tiny and not self._request.get("allocator")
@@ -74,7 +59,7 @@ class _Observer:
             step_traffic=[dataclasses.asdict(each) for each in job.step_traffic],
             first_tokens=job.first_tokens,
             turns_ms=self._turns.steps_ms if self._turns else None,
-            stats=self._stats(),
+            stats=self.stats(),
         )
 
 

@@ -3,7 +3,7 @@
 import statistics
 from itertools import pairwise
 
-from bench.cases import PEERS, RESIDENT, WORKLOADS, Case, Mode
+from bench.cases import NGL_SPLIT, PEERS, RESIDENT, WORKLOADS, Case, Mode
 from bench.floors import Result, at_rate, bytes_to_cross, load_bound
 from bench.runner import Outcome
 
@@ -30,6 +30,10 @@ _COUNTERS = (
     "bytes_discarded",
     "examined_launches",
     "short_launches",
+    "graph_launches",
+    "graphs_cut",
+    "graph_slices",
+    "graphs_leased",
 )
 _LEVELS = ("device_bytes", "host_bytes", "packed_device_bytes")
 
@@ -145,7 +149,7 @@ def _loading(case: Case, result: Result, resident: Result, pin_rate: float | Non
         "resident_load_s": resident["best_load_s"],
         "total_s": round(result["load_s"] + result["job_ms"] / 1e3, 2),
     }
-    if pin_rate and case.mode is Mode.PRELOAD:
+    if pin_rate and case.mode is Mode.PRELOAD and not WORKLOADS[case.workload].warms_up:
         overflow = result["footprint"] - result["gpu_budget"]
         loading["pin_bytes_per_second"] = pin_rate
         loading["load_bound_s"] = load_bound(resident["best_load_s"], overflow, pin_rate)
@@ -185,6 +189,12 @@ def _against_resident(result: Result, resident: Result, link_rate: float) -> Non
         result["peak_card_bytes"] = result["process_card_bytes"] - resident["context_bytes"]
 
 
+def is_correct(result: Result) -> bool:
+    """llama.cpp's split computes some layers on the CPU, which rounds differently."""
+    verdict = result.get("finite" if result["variant"] == NGL_SPLIT else "identical")
+    return bool(verdict) and not result["error"]
+
+
 def summarize(
     case: Case,
     outcome: Outcome,
@@ -213,8 +223,10 @@ def summarize(
     result |= _memory(case, outcome) | {"hashes": done["hashes"], "finite": done["finite"]}
     reserved, live = done["peak_reserved_bytes"], done["peak_live_bytes"]
     result |= {"peak_reserved_bytes": reserved, "peak_live_bytes": live}
+    result |= done.get("details", {})
     if case.variant == RESIDENT:
-        needed = live if WORKLOADS[case.workload].hoards else reserved
+        workload = WORKLOADS[case.workload]
+        needed = live if workload.hoards or workload.runtime else reserved
         result |= _best_of(result, _timing(case, rehearsal or Outcome()))
         result["traffic"] = done["traffic"]
         if done.get("step_traffic"):

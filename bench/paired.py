@@ -31,6 +31,7 @@ CASES = {
     ),
     "noise": _alone("fits", "paired-noise", Mode.PLAIN, steps=90),
     "allocator": _alone("train", "paired-allocator", Mode.ALLOCATOR, steps=36),
+    "captured": _alone("captured-fits", "paired-preload", Mode.PRELOAD, steps=90),
     # Its budget follows from the resident run's footprint.
     "tight": Case("decode", "paired-tight", Mode.PRELOAD, steps=48, oversubscription=TIGHT),
 }

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 _IMPORT_SECONDS = 180
 _EXIT_SECONDS = 30
 _SAMPLE_SECONDS = 0.05
@@ -71,7 +71,7 @@ class Worker:
         with log.open("w") as errors:
             self._process = subprocess.Popen(
                 [*launcher, sys.executable, "-m", "bench.worker"],
-                cwd=_ROOT,
+                cwd=ROOT,
                 env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "4", **os.environ},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -3,7 +3,7 @@
 import re
 
 from bench import paired, runs
-from bench.cases import FOREFETCH, PEERS, PLACING_PEERS, TWINS, WORKLOADS
+from bench.cases import FITTING, FOREFETCH, PEERS, PLACING_PEERS, TWINS, WORKLOADS
 from bench.cells import cell, figures_beside, having, output, over_forefetch, ratio_cell
 from bench.floors import Result
 from bench.markdown import NOT_MEASURED, table
@@ -79,7 +79,7 @@ def _costs(results: Results) -> str:
             cell(result, "steps_until_steady", 0),
         ]
         for name, result in having(results, FOREFETCH)
-        if name != "fits"
+        if name not in FITTING
     ]
     return table(["Workload", *sizes, "Load, s", "Resident load, s", "Steps until steady"], rows)
 
@@ -155,10 +155,10 @@ def _profiles(results: Results) -> str:
     return table([*titles, "Steps until steady, cold", "Warm"], rows)
 
 
-_PAIRED_TITLES = ["Case, in turns", "÷ plain PyTorch", "95% interval", "In total time", "Output"]
+PAIRED_TITLES = ["Case, in turns", "÷ plain PyTorch", "95% interval", "In total time", "Output"]
 
 
-def _paired_cells(result: Result) -> list[str]:
+def paired_cells(result: Result) -> list[str]:
     span = "failed" if result["error"] else "{:.3f} to {:.3f}".format(*result["interval"])
     return [cell(result, "floor_ratio", 3), span, cell(result, "total_ratio", 3), output(result)]
 
@@ -169,13 +169,13 @@ def _overhead(results: Results) -> str:
     for name, variant, title in _OVERHEADS:
         case = paired.CASES[name]
         if result := results.get((case.workload, case.variant)):
-            pairs.append([title, *_paired_cells(result)])
+            pairs.append([title, *paired_cells(result)])
         elif variant and (result := results.get((case.workload, variant))):
             ratio = _step_ratio(result, results.get((case.workload, "resident"), {}))
             singles.append([title, cell(result, "step_ms"), ratio])
     tables = (
         (["Case", "Step, ms", "÷ plain PyTorch"], singles),
-        (_PAIRED_TITLES, pairs),
+        (PAIRED_TITLES, pairs),
     )
     return "\n\n".join(table(titles, rows) for titles, rows in tables if rows) or NOT_MEASURED
 
@@ -185,7 +185,7 @@ def _tight(results: Results) -> str:
     if not (result := results.get((case.workload, case.variant))):
         return NOT_MEASURED
     title = f"`{case.workload}` at {case.oversubscription:g} times the budget"
-    return table(_PAIRED_TITLES, [[title, *_paired_cells(result)]])
+    return table(PAIRED_TITLES, [[title, *paired_cells(result)]])
 
 
 def _hardware(shown: list[Run]) -> str:

@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import console, paired, runs, turns
-from bench.cases import RESIDENT, WORKLOADS, Case, Mode
+from bench import console, paired, runs, saved_models, turns
+from bench.cases import GGUF, RESIDENT, WORKLOADS, Case, Mode
 from bench.floors import Result
 from bench.metrics import summarize, with_best_link
 from bench.runner import Meter, Outcome, Worker, WorkerError
@@ -97,7 +97,10 @@ class Suite:
         return self._results.get((workload, variant), {}).get("floor_ratio") is not None
 
     def _start_workers(self, cases: list[Case]) -> None:
-        """Starts them side by side, and lets all finish importing before anything is timed."""
+        """Starts them side by side, and lets all finish importing before anything is timed.
+
+        llama.cpp's model is written meanwhile.
+        """
         os.environ.setdefault("FOREFETCH_HOST_BUDGET", _HOST_BUDGET)
         os.environ["FOREFETCH_ENGINE"] = "pinned"
         for key in {_PLAIN_WORKER, *map(_worker_for, cases)}:
@@ -106,6 +109,8 @@ class Suite:
             launcher = [command, "run", "--engine", "pinned", "--"] if preloaded else []
             log = self._scratch / f"worker-{len(self._workers)}.log"
             self._workers[key] = Worker(launcher, log)
+        if any(WORKLOADS[case.workload].saved_model == GGUF for case in cases):
+            self._save_model(GGUF)
         for worker in self._workers.values():
             worker.wait_until_ready()
 
@@ -132,10 +137,12 @@ class Suite:
             began = time.monotonic()
             folder = self._models / model
             folder.mkdir()
-            request = {"workload": "save", "model": model, "folder": str(folder), "steps": 0}
-            outcome = self._ask(
-                _PLAIN_WORKER, f"save.{model}", request | {"timeout": _SAVE_SECONDS}
-            )
+            if model == GGUF:
+                outcome = saved_models.write_gguf(folder, tiny=self._tiny, seconds=_SAVE_SECONDS)
+            else:
+                request = {"workload": "save", "model": model, "folder": str(folder), "steps": 0}
+                request["timeout"] = _SAVE_SECONDS
+                outcome = self._ask(_PLAIN_WORKER, f"save.{model}", request)
             console.print_saved(folder, time.monotonic() - began, outcome)
             self._saved[model] = not outcome.error
         return self._saved[model]
@@ -165,6 +172,10 @@ class Suite:
             request["environment"] = {
                 name: value.replace("{profile}", profile) for name, value in settings.items()
             }
+        if runtime := WORKLOADS[case.workload].runtime:
+            request["program"] = f"bench.runtimes.{WORKLOADS[case.workload].program}"
+            request["unset"] = runtime.unset
+            request["environment"] = runtime.environment | request.get("environment", {})
         return request
 
     def _rehearse(self, case: Case) -> Outcome:
@@ -185,7 +196,7 @@ class Suite:
         resident = self._results.get((case.workload, RESIDENT))
         budget = self._budget(case)
         overflow = resident["footprint"] - budget if resident and budget is not None else None
-        request = self._request(case, budget) | {"overflow": overflow}
+        request = self._request(case, budget) | {"budget": budget, "overflow": overflow}
         rehearsal = self._rehearse(case) if case.variant == RESIDENT else None
         if rehearsal and not rehearsal.all("done"):
             outcome = rehearsal

@@ -2,7 +2,8 @@
 
 Importing takes far longer than most cases do. The worker never starts CUDA, so each child makes its
 own first CUDA call, with its own settings in the environment. The worker answers a request with two
-lines: the child's pid, then its exit status.
+lines: the child's pid, then its exit status. A request that names a program of another runtime gets
+a fresh interpreter, without PyTorch.
 """
 
 import faulthandler
@@ -38,17 +39,21 @@ def _run(request: dict[str, Any]) -> None:
     seconds = max(1, request["timeout"] - _TRACEBACK_LEAD_SECONDS)
     faulthandler.enable()
     faulthandler.dump_traceback_later(seconds)
+    module = "bench.runtimes.measure" if "program" in request else "bench.measure"
     with Path(request["events"]).open("w", buffering=1) as events:
-        importlib.import_module("bench.measure").measure(request, events)
+        importlib.import_module(module).measure(request, events)
 
 
 def _become(request: dict[str, Any], *, start_afresh: bool) -> None:
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
+    for name in request.get("unset", ()):
+        os.environ.pop(name, None)
     os.environ.update(request["environment"])
     if start_afresh:
         print("An import started CUDA in the worker, so this case imports again.", flush=True)
+    if start_afresh or "program" in request:
         os.execv(sys.executable, [sys.executable, "-m", "bench.worker", json.dumps(request)])
     _run(request)
 

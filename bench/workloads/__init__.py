@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.workloads import diffusion, image, language, random_bytes
+from bench.workloads import diffusion, graphs, image, language, random_bytes
 from bench.workloads.job import Job
 
 WORKLOADS: dict[str, Callable[[Job], None]] = {
@@ -23,6 +23,10 @@ WORKLOADS: dict[str, Callable[[Job], None]] = {
     "requests": language.requests,
     "long-decode": language.decode,
     "random-bytes": random_bytes.multiply,
+    "captured-prefill": graphs.captured_prefill,
+    "captured-denoise": diffusion.captured_denoise,
+    "captured-fits": graphs.captured_short_pass,
+    "compiled-decode": graphs.compiled_decode,
 }
 # Each writes a model to the job's folder.
 SAVERS: dict[str, Callable[[Job], None]] = {

@@ -1,12 +1,13 @@
 """Video diffusion from diffusers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 from transformers import LlamaConfig, LlamaModel
 
+from bench.workloads.capture import captured
 from bench.workloads.job import Job, random_model
 from bench.workloads.language import random_tokens, shape, unread_embedding_bytes
 from bench.workloads.saved import save_weights
@@ -34,30 +35,43 @@ def _latents(job: Job, frames: int) -> torch.Tensor:
     return _noise(job, 1, _LATENT_CHANNELS, frames, *((4, 4) if job.tiny else (60, 104)))
 
 
+def _guided(denoiser: torch.nn.Module, text: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """From latents and a timestep to their velocity."""
+    return lambda latents, timestep: denoiser(latents, timestep, text, return_dict=False)[0]
+
+
 def _sample(
-    denoiser: torch.nn.Module, latents: torch.Tensor, text: torch.Tensor, steps: int
+    predict: Callable[..., torch.Tensor], latents: torch.Tensor, steps: int
 ) -> Iterator[torch.Tensor]:
     scheduler = FlowMatchEulerDiscreteScheduler()
     scheduler.set_timesteps(steps, device=latents.device)
     scheduler.set_begin_index(0)
     for timestep in scheduler.timesteps:
-        velocity = denoiser(latents, timestep.expand(1), text, return_dict=False)[0]
+        velocity = predict(latents, timestep.expand(1))
         latents = scheduler.step(velocity, timestep, latents, return_dict=False)[0]
         yield latents
 
 
-def _denoising_steps(job: Job, denoiser: torch.nn.Module) -> None:
+def _denoising_steps(job: Job, denoiser: torch.nn.Module, *, capture: bool = False) -> None:
     text = _noise(job, 1, _PROMPT_TOKENS, denoiser.config.text_dim)
     start = _latents(job, frames=3)
-    job.on_loaded(denoiser)
+    predict = _guided(denoiser, text)
     with torch.no_grad():
-        for latents in islice(_sample(denoiser, start, text, _SCHEDULE_STEPS), job.steps):
+        if capture:
+            predict = captured(predict, start, torch.ones(1, device=job.device))
+        job.on_loaded(denoiser)
+        for latents in islice(_sample(predict, start, _SCHEDULE_STEPS), job.steps):
             job.finish_step(latents)
 
 
 def denoise(job: Job) -> None:
     """A 13 GB video transformer samples 4,680 tokens. A step is one denoising step."""
     _denoising_steps(job, _denoiser(job, _DENOISER_LAYERS))
+
+
+def captured_denoise(job: Job) -> None:
+    """`denoise`, with the transformer captured in a CUDA graph. A step replays it once."""
+    _denoising_steps(job, _denoiser(job, _DENOISER_LAYERS), capture=True)
 
 
 def save_denoiser(job: Job) -> None:
@@ -99,5 +113,5 @@ def pipeline(job: Job) -> None:
     with torch.no_grad():
         for prompt in prompts:
             text = encoder(prompt, use_cache=False).last_hidden_state
-            *_, latents = _sample(denoiser, start, text, _STEPS_A_PROMPT)
+            *_, latents = _sample(_guided(denoiser, text), start, _STEPS_A_PROMPT)
             job.finish_step(decoder.decode(latents[:, :, 0]).sample)

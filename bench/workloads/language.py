@@ -14,7 +14,8 @@ from transformers import (
     MixtralForCausalLM,
 )
 
-from bench.workloads.job import Job, Traffic, random_host_model, random_model, weight_bytes
+from bench.traffic import Traffic
+from bench.workloads.job import Job, random_host_model, random_model, weight_bytes
 from bench.workloads.saved import save_weights
 
 _BEYOND_CARD_BYTES = 20 * 10**9
@@ -55,7 +56,7 @@ def unread_embedding_bytes(model: torch.nn.Module, tokens: torch.Tensor) -> int:
     return int((len(table) - len(tokens.cpu().unique())) * table[0].nbytes)
 
 
-def _llama_8b(job: Job) -> torch.nn.Module:
+def llama_8b(job: Job) -> torch.nn.Module:
     return LlamaForCausalLM(LlamaConfig(**shape(job, width=4096, feed_forward=14_336, layers=32)))
 
 
@@ -114,22 +115,22 @@ def _reply_traffic(
 
 def prefill(job: Job) -> None:
     """An 8B Llama reads 4,096 tokens."""
-    _forward_passes(job, random_model(lambda: _llama_8b(job), job.device), 4096)
+    _forward_passes(job, random_model(lambda: llama_8b(job), job.device), 4096)
 
 
 def long_prefill(job: Job) -> None:
     """An 8B Llama, built on the CPU and moved to the GPU, reads 16,384 tokens."""
-    _forward_passes(job, random_host_model(lambda: _llama_8b(job)).to(job.device), 16_384)
+    _forward_passes(job, random_host_model(lambda: llama_8b(job)).to(job.device), 16_384)
 
 
 def decode(job: Job) -> None:
     """An 8B Llama generates with a KV cache. A step is a token."""
-    _generate(job, random_model(lambda: _llama_8b(job), job.device))
+    _generate(job, random_model(lambda: llama_8b(job), job.device))
 
 
 def chat(job: Job) -> None:
     """An 8B Llama answers ever longer messages, and keeps its KV cache. A step is a token."""
-    model = random_model(lambda: _llama_8b(job), job.device)
+    model = random_model(lambda: llama_8b(job), job.device)
     turns, length = [], 0
     for turn, first in enumerate(range(0, job.steps, _CHAT_REPLY_TOKENS)):
         count = _CHAT_PROMPT_TOKENS[turn % len(_CHAT_PROMPT_TOKENS)]
@@ -149,7 +150,7 @@ def chat(job: Job) -> None:
 
 def save_llama(job: Job) -> None:
     """Saves the model of `prefill` and `decode`."""
-    model = random_model(lambda: _llama_8b(job), job.device)
+    model = random_model(lambda: llama_8b(job), job.device)
     model.config.save_pretrained(job.folder)
     save_weights(model, job.folder, "model")
 

@@ -245,3 +245,23 @@ def test_packing_is_judged_against_the_floor_or_the_resident_step():
     assert re.search(r"88.0 \| 44.0 \| 0.55 . floor \| 0.60 \| yes", usual)
     assert blocks["packed_jobs"].splitlines()[2:] == ["| `decode` | 11.0 | 0.50 | 0.50 |"]
     assert blocks["packed_host"] == "Not measured."
+
+
+def test_a_program_that_opted_out_of_streaming_leaves_the_table(docs):
+    published = RESULTS / "h100-programs.jsonl"
+    finding = next(
+        each for each in map(json.loads, published.read_text().splitlines()) if "program" in each
+    )
+    (docs / "findings").write_text(json.dumps(finding | {"opted_out": True}) + "\n")
+    done = run("compatibility", published, docs / "findings", "--link=50", "--docs", docs)
+    assert done.returncode == 0
+    assert f"| {finding['program']} |" not in (docs / "compatibility.md").read_text()
+
+
+def test_the_split_survives_merging_and_reaches_the_page_and_the_chart(docs):
+    split = row("llama-cpp-prompt", "ngl-split", step_ms=900, gpu_layers=15, threads=8)
+    first = results_file(docs, [row("llama-cpp-prompt"), split], "first")
+    second = results_file(docs, [row("llama-cpp-prompt", step_ms=50)], "second")
+    assert run("merge", first, second, "--out", docs).returncode == 0
+    assert "| 15 | 8 | 900.0 | 100.0 | 9.00 | over 5 | yes |" in chart(docs, docs / "h200.json")
+    assert "llama-cpp-prompt: ngl-split" in (docs / "performance.svg").read_text()

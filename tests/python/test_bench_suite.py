@@ -64,6 +64,29 @@ def test_a_model_that_cannot_be_saved_costs_only_its_own_cases(bench):
     assert "2 of 4" in result.stdout
 
 
+def test_jax_runs_in_a_fresh_interpreter_with_its_default_allocator(sim, bench):
+    settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_UNIFIED_MEMORY": 1}
+    assert "2 of 2" in bench("--only", "jax", "--quick", HAS_JAX=1, **settings).stdout
+    found = results(sim)
+    assert found["forefetch"]["gpu_budget"] == 220 << 20
+    assert "summary" in found["forefetch"]
+    for row in found.values():
+        assert (row["forked"], row["variables"]) == (False, ["XLA_FLAGS"])
+
+
+def test_a_missing_library_skips_only_its_workloads(bench):
+    said = bench("--only", "jax,llama-cpp-token,train", "--quick").stdout
+    assert "jax skipped: it needs `pip install jax`" in said
+    assert "llama-cpp-token skipped: it needs `pip install llama-cpp-python" in said
+    assert "2 of 2" in said
+
+
+def test_a_run_in_which_everything_is_skipped_fails(bench):
+    result = bench("--only", "jax", check=False)
+    assert result.returncode == 1
+    assert "nothing is left to run" in result.stderr
+
+
 def test_another_build_runs_beside_the_first(sim, bench):
     other = sim.folder / "other build"
     for file in ("bin/forefetch", "lib/libforefetch.so"):

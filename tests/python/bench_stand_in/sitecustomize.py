@@ -2,7 +2,7 @@
 
 A step appends its process's id to the file named by STEPS. Files beside it list the folders of
 saved models and of each case's library, and `decode`'s budgets. FAULT spoils the processes that
-have it.
+have it. JAX is installed only if HAS_JAX is set, and llama.cpp never.
 """
 
 import importlib.metadata
@@ -56,6 +56,22 @@ def _load(job):
     _workload(job)
 
 
+def _jax(job):
+    import numpy as np
+
+    from bench.runtimes.job import Report
+    from bench.traffic import Traffic
+
+    job.on_loaded()
+    for step in range(job.steps):
+        job.on_step(np.full(3, step))
+    details = {
+        "forked": "bench.measure" in sys.modules,
+        "variables": sorted(name for name in os.environ if name.startswith(("XLA_", "TF_FORCE"))),
+    }
+    return Report(330 << 20, 990 << 20, Traffic(), details)
+
+
 torch = mock.MagicMock(version=SimpleNamespace(cuda=os.environ["CUDA_MAJOR"] + ".0"))
 torch.cuda.is_initialized.return_value = False
 torch.empty.return_value.nbytes = torch.ones.return_value.nbytes = 1
@@ -74,4 +90,7 @@ sys.modules["bench.workloads"] = SimpleNamespace(
     },
     SAVERS={"llama": _save},
 )
+sys.modules["bench.runtimes.jax_transformer"] = SimpleNamespace(__spec__=None, forward=_jax)
+sys.modules["jax"] = SimpleNamespace(__spec__="found") if os.environ.get("HAS_JAX") else None
+sys.modules["llama_cpp"] = None
 importlib.metadata.version = lambda _name: "0"
