@@ -98,7 +98,11 @@ class Gpu:
         self._append("gpu-tests.jsonl", json.dumps(finding) + "\n")
 
     def plain(self, *command, env=None, check=True, queued=False):
-        """Runs a command without the preload. Its time limit holds even if pytest is killed."""
+        """Runs a command without the preload. Its time limit holds even if pytest is killed.
+
+        A variable that is None in `env` is removed.
+        """
+        variables = self._environment | (env or {})
         for stale in self.folder.glob("summary-*.json"):
             stale.unlink()
         seconds = QUEUED_TIMEOUT_SECONDS if queued else TIMEOUT_SECONDS
@@ -107,7 +111,7 @@ class Gpu:
             status = self._card.call(
                 ["timeout", "--kill-after=5", str(seconds), *self._spell(command)],
                 request=Path(self._environment["TURN_REQUEST"]),
-                env=self._environment | (env or {}),
+                env={name: value for name, value in variables.items() if value is not None},
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -130,10 +134,11 @@ class Gpu:
         """Runs a command under `forefetch run OPTIONS`."""
         return self.cli("run", *options, "--", *self._spell(command), **settings)
 
-    def oversubscribe(self, name, *command, options=(), env=None, plainly=None):
+    def oversubscribe(self, name, *command, options=(), env=None, plainly=None, opted_out=False):
         """Runs a program resident and then at 1.5x, and checks its results and its memory.
 
         `plainly` is the resident run's command, for a program that itself calls forefetch.
+        `opted_out` says that it was told not to stream, and keeps it out of the docs' table.
         """
         resident = self.plain(*(plainly or command), env=env, queued=True).output
         budget = int(resident["footprint"] / OVERSUBSCRIPTION)
@@ -145,6 +150,7 @@ class Gpu:
         self.note(
             program=name,
             identical=identical,
+            opted_out=opted_out,
             quiet_card=self._card.quiet,
             footprint=resident["footprint"],
             gpu_budget=budget,

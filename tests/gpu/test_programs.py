@@ -2,9 +2,9 @@
 
 import json
 import os
-import re
 import socket
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,20 @@ def assert_streams(result):
     assert result.summary["prefetches"] > 0
 
 
+def assert_moves_its_overflow(result):
+    """What docs/compatibility.md calls streaming: half of the overflow moves in an average step."""
+    overflow = result.summary["gpu_budget"] / 2
+    assert result.summary["prefetches"] > 0
+    assert result.summary["bytes_to_gpu"] / len(result.output["steps_ms"]) >= overflow / 2
+
+
+def assert_graphs_stream(result):
+    assert_moves_its_overflow(result)
+    assert result.summary["graph_launches"] > 0
+    assert result.summary["graph_slices"] > result.summary["graphs_cut"] > 0
+    assert result.summary["graphs_leased"] == 0
+
+
 @pytest.mark.slow
 def test_lora_with_a_merge(gpu):
     gpu.oversubscribe("LoRA fine-tuning with a merge (peft)", "programs/lora.py")
@@ -34,7 +48,28 @@ def test_generate(gpu):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.slow
 def test_torch_compile(gpu, mode):
-    gpu.oversubscribe(f'`torch.compile(mode="{mode}")`', "programs/forward.py", mode)
+    result = gpu.oversubscribe(f'`torch.compile(mode="{mode}")`', "programs/forward.py", mode)
+    (assert_graphs_stream if mode == "reduce-overhead" else assert_moves_its_overflow)(result)
+
+
+def test_captured_graphs(gpu):
+    name = "Two `torch.cuda.graph` captures with one pool, a side stream and copies"
+    assert_graphs_stream(gpu.oversubscribe(name, "programs/captured.py"))
+
+
+@pytest.mark.skipif(
+    not (find_spec("llama_cpp") and find_spec("gguf")),
+    reason="needs gguf, and llama-cpp-python built with CUDA",
+)
+@pytest.mark.slow
+def test_llama_cpp(gpu):
+    model = gpu.folder / "model.gguf"
+    try:
+        result = gpu.oversubscribe("llama.cpp", "programs/llama_reply.py", model)
+    finally:
+        model.unlink(missing_ok=True)
+    assert_graphs_stream(result)
+    assert result.summary["tensors"] > 0
 
 
 @pytest.mark.parametrize(
@@ -53,13 +88,22 @@ def test_program(gpu, script, name):
 
 
 @pytest.mark.slow
-def test_the_summary_names_what_would_stream_jax(gpu):
-    (note,) = gpu.oversubscribe("JAX", "programs/jax_layers.py").summary["notes"]
-    assert dict(re.findall(r"(XLA_\w+)=(\S*)", note)) == JAX_SETTINGS
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [("jax_layers", "JAX"), ("jax_training", "JAX training with scans, an FFT and a solve")],
+    ids=["layers", "training"],
+)
+def test_jax_with_no_settings(gpu, script, name):
+    """Only the resident run does without preallocation, which would crowd out other tests."""
+    path = PROGRAMS / f"{script}.py"
+    plainly = ("env", "XLA_PYTHON_CLIENT_PREALLOCATE=false", sys.executable, path)
+    result = gpu.oversubscribe(name, path, env=dict.fromkeys(JAX_SETTINGS), plainly=plainly)
+    assert_moves_its_overflow(result)
+    assert result.summary["tensors"] > 0
 
 
 @pytest.mark.slow
-def test_jax_with_those_settings(gpu):
+def test_jax_with_the_asynchronous_allocator(gpu):
     name = "JAX with the `cuda_async` allocator"
     assert_streams(gpu.oversubscribe(name, "programs/jax_layers.py", env=JAX_SETTINGS))
 
@@ -86,6 +130,7 @@ def test_expandable_segments_left_on(gpu):
         "programs/forward.py",
         options=("--keep-expandable-segments",),
         env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+        opted_out=True,
     )
 
 

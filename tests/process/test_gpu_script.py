@@ -43,12 +43,27 @@ def assert_refused(result, reason):
 
 
 def test_sets_the_engine_and_the_host_budget(tree):
-    result = run_script(tree, FOREFETCH_ENGINE="managed", TF_FORCE_UNIFIED_MEMORY="1")
+    result = run_script(tree, FOREFETCH_ENGINE="managed")
     variables = dict(line.split("=", 1) for line in result.stdout.splitlines())
     assert variables["FOREFETCH_ENGINE"] == "pinned"
     assert variables["FOREFETCH_HOST_BUDGET"] == "48GiB"
     assert variables["FOREFETCH_BUILD"] == str(tree)
-    assert "TF_FORCE_UNIFIED_MEMORY" not in variables
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "TF_FORCE_UNIFIED_MEMORY",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION",
+        "XLA_CLIENT_MEM_FRACTION",
+        "CUPY_ENABLE_UMP",
+        "GGML_CUDA_ENABLE_UNIFIED_MEMORY",
+    ],
+)
+def test_removes_what_would_give_a_library_managed_memory(tree, name):
+    result = run_script(tree, **{name: "2"})
+    assert result.returncode == 0
+    assert f"{name}=" not in result.stdout
 
 
 @pytest.mark.parametrize("file", ["lib/libforefetch.so", "bin/forefetch", "bin/other"])
