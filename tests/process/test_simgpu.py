@@ -51,9 +51,27 @@ FOLDER = None  # In a scenario, build/sim.
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_conformance(sim, seed):
     result = sim.plain("conformance", "--fault", 1, "--shuffled", seed, env={"SIMGPU_SEED": seed})
-    assert result.stdout.count("ok ") == 15
+    assert result.stdout.count("ok ") == 29
     assert result.stats["managed_allocations"] == 0
     assert result.stats["illegal_accesses"] == 1
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_graphs_bind_copies_and_memsets_early(sim, early):
+    output = sim.plain("conformance", "--risky", 1, env={"SIMGPU_EARLY_BINDING": early}).stdout
+    seen = dict(line[5:].split(": ", 1) for line in output.splitlines() if line.startswith("seen "))
+    refused = str(early)  # CUDA_ERROR_INVALID_VALUE is 1.
+    for node in ("copy", "memset"):
+        assert seen[f"{node} node, unmapped, add"] == "1"
+        assert seen[f"{node} node, unmapped, capture"] == "1"
+        assert seen[f"{node} node, unmapped, instantiate"] == "1"
+        assert seen[f"{node} node, remapped, set in the executable"] == refused
+        assert seen[f"{node} node, remapped, update"] == ("910" if early else "0")
+        assert seen[f"{node} node, remapped, a new executable writes"] == "the new memory"
+        launch = seen[f"{node} node, remapped, the old executable writes"]
+        assert launch == ("error 700" if early else "the new memory")
+    assert seen["a copy node reads pageable memory"] == "when it runs"
+    assert seen["turns of a loop that counts down from 3"] == "3"
 
 
 @pytest.mark.parametrize("program", ["layers", "layers-static", "chase", "forefetch-demo-model"])

@@ -88,7 +88,8 @@ simgpu_program(chase simgpu_cudart chase.cpp)
 simgpu_program(play simgpu_cudart play.cpp trace.cpp)
 
 # These also run on a real GPU, so they have no path to simgpu and need no C++ runtime.
-forefetch_executable(conformance sim programs/conformance.cpp)
+forefetch_executable(conformance sim programs/conformance.cpp programs/conformance_graphs.cpp
+                     programs/conformance_probes.cpp)
 forefetch_executable(forefetch-demo-model bin ${PROJECT_SOURCE_DIR}/tools/demo_model/main.cpp)
 forefetch_executable(codec-check sim programs/codec_check.cpp)
 target_link_libraries(codec-check PRIVATE forefetch_shim codec_reference)

@@ -20,6 +20,13 @@ namespace simgpu {
 
 enum class Access : std::uint8_t { kRead, kWrite };
 
+using Dimensions = std::array<unsigned, 3>;
+
+struct Geometry {
+  Dimensions grid;
+  Dimensions cluster;  // Ones, unless the launch or its node has the attribute.
+};
+
 // A running kernel's view of the device. Naming memory that the device cannot reach throws out of
 // the kernel and leaves CUDA_ERROR_ILLEGAL_ADDRESS on its context.
 class Gpu {
@@ -55,12 +62,18 @@ class Gpu {
   // The kernel's time with everything resident. By default, that of moving its bytes once.
   virtual void SetDuration(std::int64_t nanoseconds) = 0;
 
+  Geometry geometry() const { return LaunchGeometry(); }
+  // As cudaGraphSetConditional.
+  void SetConditional(std::uint64_t handle, unsigned value) { StoreCondition(handle, value); }
+
  protected:
   using PieceVisitor = void (*)(void* state, void* piece, std::size_t bytes);
   ~Gpu() = default;
   virtual void Expose(const void* data, std::size_t bytes, Access access) = 0;
   virtual void VisitPieces(const void* data, std::size_t bytes, Access access, PieceVisitor visit,
                            void* state) = 0;
+  virtual Geometry LaunchGeometry() const = 0;
+  virtual void StoreCondition(std::uint64_t handle, unsigned value) = 0;
 };
 
 struct Parameter {

@@ -101,6 +101,14 @@ CUresult MemAllocFromPool(CUdeviceptr* address, std::size_t size, CUmemoryPool p
   Context& context = *stream->context;
   Require(address != nullptr && pool == reinterpret_cast<CUmemoryPool>(context.device));
   if (size == 0) return Answer(address, 0);
+  if (Capturing(*stream)) {
+    CUDA_MEM_ALLOC_NODE_PARAMS parameters{};
+    parameters.poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    parameters.poolProps.location = {CU_MEM_LOCATION_TYPE_DEVICE, context.device->index};
+    parameters.bytesize = size;
+    CaptureNode(*stream, MakeAlloc(parameters, context));
+    return Answer(address, parameters.dptr);
+  }
   // Queued frees may make the room.
   if (RoundUp(size, kChunk) > context.device->unpinned_bytes()) Wait(Tails(context));
   Region& region = Allocate(Kind::kDevice, size, context);
@@ -118,11 +126,7 @@ CUresult MemFreeAsync(CUdeviceptr address, CUstream handle) {
   if (address == 0) return CUDA_SUCCESS;
   Region& region = Freeable(address, false);
   Require(region.kind == Kind::kDevice, CUDA_ERROR_NOT_SUPPORTED);
-  if (stream->capture != nullptr) {  // The graph keeps what it allocated, for each launch to use.
-    Require(region.pool != nullptr);
-    return CUDA_SUCCESS;
-  }
-  RequireNotCapturing(*stream);
+  if (Capturing(*stream)) return CaptureNode(*stream, MakeFree(address));
   region.freed = true;
   Submit(stream, {Work::Kind::kDevice, [address](const Operation&, Nanos ready) {
                     Regions().erase(address);
@@ -270,6 +274,29 @@ CUresult IpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
 }
 
 }  // namespace
+
+AllocAction MakeAlloc(CUDA_MEM_ALLOC_NODE_PARAMS& parameters, Context& context) {
+  Require(parameters.poolProps.allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
+          parameters.poolProps.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+          parameters.poolProps.location.id == context.device->index);
+  Region& region = Allocate(Kind::kDevice, parameters.bytesize, context);
+  region.pool = reinterpret_cast<CUmemoryPool>(context.device);
+  parameters.dptr = region.base;
+  AllocAction action{parameters};
+  action.parameters.accessDescs = nullptr;
+  action.parameters.accessDescCount = 0;
+  return action;
+}
+
+FreeAction MakeFree(CUdeviceptr address) {
+  const Region& region = Freeable(address, false);
+  Require(region.pool != nullptr);
+  const auto release = [address, id = region.id](void* /*nothing*/) {
+    const Region* found = FindRegion(address);
+    if (found != nullptr && found->id == id) Regions().erase(address);
+  };
+  return {address, {nullptr, release}};
+}
 
 SIMGPU_EXPORT(cuMemAlloc, _v2, 3020, kSafeContext, MemAlloc, 2)
 SIMGPU_EXPORT(cuMemAllocPitch, _v2, 3020, kSafeContext, MemAllocPitch, 5)

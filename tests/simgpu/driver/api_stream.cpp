@@ -75,9 +75,14 @@ CUresult StreamSynchronize(CUstream handle) {
   return stream->context->error;
 }
 
-CUresult StreamWaitEvent(CUstream handle, CUevent event_handle, unsigned /*flags*/) {
+CUresult StreamWaitEvent(CUstream handle, CUevent event_handle, unsigned flags) {
   const StreamPtr stream = GetStream(handle);
   const auto event = Sim().events.Get(event_handle);
+  Require(flags <= CU_EVENT_WAIT_EXTERNAL);
+  if (flags == CU_EVENT_WAIT_EXTERNAL) {
+    Require(Capturing(*stream), CUDA_ERROR_ILLEGAL_STATE);
+    return CaptureNode(*stream, WaitAction{event});
+  }
   if (stream->capture != nullptr || event->capture != nullptr) {
     JoinCapture(stream, *event);
   } else {
@@ -106,9 +111,12 @@ CUresult EventRecord(CUevent handle, CUstream stream_handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult EventRecordWithFlags(CUevent handle, CUstream stream, unsigned flags) {
-  Require(flags == CU_EVENT_RECORD_DEFAULT, CUDA_ERROR_NOT_SUPPORTED);
-  return EventRecord(handle, stream);
+CUresult EventRecordWithFlags(CUevent handle, CUstream stream_handle, unsigned flags) {
+  Require(flags <= CU_EVENT_RECORD_EXTERNAL);
+  if (flags == CU_EVENT_RECORD_DEFAULT) return EventRecord(handle, stream_handle);
+  const StreamPtr stream = GetStream(stream_handle);
+  Require(Capturing(*stream), CUDA_ERROR_ILLEGAL_STATE);
+  return CaptureNode(*stream, RecordAction{Sim().events.Get(handle)});
 }
 
 CUresult EventQuery(CUevent handle) {

@@ -4,29 +4,27 @@
 
 #include <vector>
 
-#include "tests/simgpu/driver/state.h"
+#include "tests/simgpu/driver/graph.h"
 
 namespace simgpu {
-
-struct Graph {
-  // In an order that respects their dependencies. A launch runs them one after another.
-  std::vector<Work> nodes;
-  // Clones and executables share these. A real launch holds them too, until it has run.
-  std::vector<std::shared_ptr<void>> user_objects;
-};
 
 struct Capture {
   CUstreamCaptureMode mode{};
   const Thread* thread = nullptr;
   std::vector<StreamPtr> streams;  // The first began it. Empty once it has ended.
-  std::shared_ptr<Graph> graph;
+  Graph* graph = nullptr;
+  bool made_graph = false;  // It did not begin with one of the program's.
   std::uint64_t id = 0;
-  CUgraphNode last_node = nullptr;  // What cuStreamGetCaptureInfo points at.
+  // What cuStreamGetCaptureInfo points at.
+  std::vector<CUgraphNode> told_nodes = {};
+  std::vector<CUgraphEdgeData> told_edges = {};
   bool invalidated = false;
 };
 
-// Adds `work` to the stream's capture, if it has one.
-bool Captured(Stream& stream, const Work& work);
+// Whether work for the stream must become a node. Throws if its capture is invalid.
+bool Capturing(const Stream& stream);
+// Adds a node to the stream's capture. If `programmatic`, so are its edges from kernels.
+CUresult CaptureNode(Stream& stream, Action action, bool programmatic = false);
 // Makes `stream` wait for `event`, when either is part of a capture.
 void JoinCapture(const StreamPtr& stream, const Event& event);
 

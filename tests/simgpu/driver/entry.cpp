@@ -139,6 +139,7 @@ CUresult Invoke(Entry& entry, const void* parameters, CUresult (*body)(const voi
       .symbol = entry.symbol, .parameters = parameters, .correlation = ++Sim().calls_begun};
   const Tools* tools = entry.needs == kAlways ? nullptr : Sim().tools.load();
   if (tools != nullptr) Notify(*tools, entry, call);
+  std::vector<std::pair<CUhostFn, void*>> destructors;
   {
     const std::lock_guard lock(Sim().mutex);
     Thread& thread = ThisThread();
@@ -153,7 +154,9 @@ CUresult Invoke(Entry& entry, const void* parameters, CUresult (*body)(const voi
       call.result = CUDA_ERROR_OUT_OF_MEMORY;
     }
     background = !thread.launches;
+    destructors.swap(thread.destructors);
   }
+  for (const auto& [destroy, data] : destructors) destroy(data);
   call.exiting = true;
   if (tools != nullptr) Notify(*tools, entry, call);
   --Sim().calls_in_progress;

@@ -2,7 +2,6 @@
 // host function that was registered under it.
 #pragma once
 
-#include <array>
 #include <string>
 #include <vector>
 
@@ -31,8 +30,5 @@ void UnloadModules(const Context& context);
 // The product's own kernels, which are always registered.
 const Kernel& ChecksumKernel();
 std::span<const Kernel> CodecKernels();
-
-// Copies the arguments of a launch. `shape` is the grid, then the block.
-Work KernelWork(CUfunction handle, std::array<unsigned, 6> shape, void** parameters, void** extra);
 
 }  // namespace simgpu

@@ -137,14 +137,7 @@ void AddImplicitDependencies(const Stream& stream, std::vector<OperationPtr>& af
 
 }  // namespace
 
-OperationPtr Submit(const StreamPtr& stream, Work work, std::vector<OperationPtr> after) {
-  Require(stream->context->error == CUDA_SUCCESS, stream->context->error);
-  if (Captured(*stream, work)) return nullptr;
-  const bool marker = work.kind == Work::Kind::kMarker;
-  if (!marker) Spend(static_cast<Nanos>(Config().submit_ns));
-  ThisThread().polled.clear();
-  AddImplicitDependencies(*stream, after);
-
+OperationPtr Enqueue(const StreamPtr& stream, Work work, std::vector<OperationPtr> after) {
   auto operation = std::make_shared<Operation>();
   operation->work = std::move(work);
   operation->stream = stream;
@@ -155,6 +148,18 @@ OperationPtr Submit(const StreamPtr& stream, Work work, std::vector<OperationPtr
   if (stream->queue.empty()) TheQueues().busy.push_back(stream);
   stream->queue.push_back(operation);
   stream->tail = operation;
+  return operation;
+}
+
+OperationPtr Submit(const StreamPtr& stream, Work work, std::vector<OperationPtr> after) {
+  Require(stream->context->error == CUDA_SUCCESS, stream->context->error);
+  const bool marker = work.kind == Work::Kind::kMarker;
+  if (marker && Capturing(*stream)) return nullptr;
+  RequireNotCapturing(*stream);
+  if (!marker) Spend(static_cast<Nanos>(Config().submit_ns));
+  ThisThread().polled.clear();
+  AddImplicitDependencies(*stream, after);
+  OperationPtr operation = Enqueue(stream, std::move(work), std::move(after));
 
   if (marker) {
     if (const Runnable head = Head(*stream); head.operation == operation) Run(head);

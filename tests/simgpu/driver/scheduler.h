@@ -8,9 +8,12 @@
 
 namespace simgpu {
 
-// Queues `work` after `after` and whatever the legacy stream's rules add. On a capturing stream it
-// becomes a graph node instead, and the result is null.
+// Queues `work` after `after` and whatever the legacy stream's rules add. A capturing stream takes
+// only markers, and the result is null: see CaptureNode for the rest.
 OperationPtr Submit(const StreamPtr& stream, Work work, std::vector<OperationPtr> after = {});
+
+// Only queues it: no implicit dependency, no cost, and nothing runs.
+OperationPtr Enqueue(const StreamPtr& stream, Work work, std::vector<OperationPtr> after);
 
 // Runs what `targets` depend on, and moves the caller's clock to their end. Nulls are skipped.
 void Wait(const std::vector<OperationPtr>& targets);

@@ -48,6 +48,7 @@ namespace simgpu {
   X(prefetch_blocks, "PREFETCH_BLOCKS", 1)                      \
   X(prefetch_two_passes, "PREFETCH_TWO_PASSES", 1)              \
   X(prefetch_breaks_capture, "PREFETCH_BREAKS_CAPTURE", 1)      \
+  X(early_binding, "EARLY_BINDING", 1)                          \
   X(copy_faults, "COPY_FAULTS", 1)                              \
   X(managed_copy_blocks, "MANAGED_COPY_BLOCKS", 1)              \
   X(meminfo_counts_managed, "MEMINFO_COUNTS_MANAGED", 1)        \

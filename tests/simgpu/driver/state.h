@@ -41,6 +41,7 @@ CUresult Answer(T* out, Value value) {
 
 struct Capture;
 struct Context;
+struct Node;
 struct Operation;
 struct Stream;
 using OperationPtr = std::shared_ptr<Operation>;
@@ -68,8 +69,11 @@ struct Operation {
   bool done() const { return stream == nullptr; }
 };
 
-// For each stream in a capture, how many of its nodes lie before some point.
-using CaptureClock = std::map<const Stream*, std::size_t>;
+// A dependency of a graph's node.
+struct Edge {
+  Node* from = nullptr;
+  CUgraphEdgeData data{};
+};
 
 struct Stream {
   Context* context = nullptr;
@@ -81,7 +85,7 @@ struct Stream {
   OperationPtr tail;  // The last one submitted, done or not.
   Nanos free_at = 0;  // The end of the last one done.
   std::shared_ptr<Capture> capture;
-  CaptureClock captured;
+  std::vector<Edge> captured;  // What the next node captured from it depends on.
 
   bool blocking() const { return (flags & CU_STREAM_NON_BLOCKING) == 0; }
 };
@@ -91,7 +95,7 @@ struct Event {
   unsigned flags = 0;
   OperationPtr marker;
   std::shared_ptr<Capture> capture;  // Set if it was last recorded in a capture.
-  CaptureClock captured;
+  std::vector<Edge> captured;
 };
 
 struct Device {
@@ -133,6 +137,7 @@ struct Thread {
   // Of the call in progress.
   bool per_thread_default = false;
   std::uint32_t correlation = 0;
+  std::vector<std::pair<CUhostFn, void*>> destructors;  // Run once it has left the lock.
 };
 
 // Objects that the program knows by a handle.

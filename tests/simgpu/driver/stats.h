@@ -10,6 +10,8 @@ namespace simgpu {
   X(launches)              \
   X(checksum_launches)     \
   X(codec_launches)        \
+  X(graph_launches)        \
+  X(graph_nodes_run)       \
   X(gpu_faults)            \
   X(cpu_faults)            \
   X(bytes_to_gpu)          \

@@ -1,133 +1,21 @@
 // Checks the driver behaviour that the pinned engine relies on, on simgpu or on a real driver. It
 // uses no managed memory, and under 64 MiB of any other kind. `--fault 1` adds a last check that
-// reads an unmapped address, which a real driver logs as a GPU fault.
-#include <cinttypes>
-#include <string>
-#include <thread>
-#include <vector>
+// reads an unmapped address, which a real driver logs as a GPU fault. `--risky 1` adds probes of
+// graphs whose memory has been unmapped or remapped, which may fault or crash.
+#include "tests/simgpu/programs/conformance.h"
 
-#include "tests/simgpu/client.h"
+#include <thread>
+
 #include "tests/simgpu/flags.h"
 
+using namespace conformance;
+
 namespace {
-
-using Word = std::uint64_t;
-constexpr std::size_t kChunk = 2 << 20;
-constexpr Word kSlow = 300'000'000;  // Nanoseconds.
-
-// After `delay` nanoseconds, *to = *from + addend.
-constexpr const char* kPtx = R"(
-.version 7.0
-.target sm_60
-.address_size 64
-.visible .entry add_later(.param .u64 to, .param .u64 from, .param .u32 addend, .param .u64 delay) {
-  .reg .pred %early;
-  .reg .u32 %addend;
-  .reg .u64 %to, %from, %deadline, %now, %value, %wide;
-  ld.param.u64 %to, [to];
-  ld.param.u64 %from, [from];
-  ld.param.u32 %addend, [addend];
-  ld.param.u64 %deadline, [delay];
-  mov.u64 %now, %globaltimer;
-  add.u64 %deadline, %deadline, %now;
-spin:
-  mov.u64 %now, %globaltimer;
-  setp.lt.u64 %early, %now, %deadline;
-  @%early bra spin;
-  ld.volatile.u64 %value, [%from];
-  cvt.u64.u32 %wide, %addend;
-  add.u64 %value, %value, %wide;
-  st.volatile.u64 [%to], %value;
-  ret;
-}
-)";
 
 void AddLater(simgpu::Gpu& gpu, Word* to, const Word* from, std::uint32_t addend, Word delay) {
   const Word value = gpu.Read(from, 1).front() + addend;
   gpu.Write(to, 1).front() = value;
   gpu.SetDuration(static_cast<std::int64_t>(delay) + 1000);
-}
-
-struct Mismatch {
-  std::string text;
-};
-
-void Expect(Word actual, Word expected, const char* what, int line) {
-  if (actual == expected) return;
-  throw Mismatch{"line " + std::to_string(line) + ": " + what + " is " + std::to_string(actual) +
-                 ", not " + std::to_string(expected)};
-}
-#define EXPECT(actual, expected) Expect((actual), (expected), #actual, __LINE__)
-#define OK(call) Expect((call), CUDA_SUCCESS, #call, __LINE__)
-
-// A driver that shuffles its work may have finished any of it.
-std::uint64_t shuffled = 0;
-#define RUNNING(query) \
-  if (shuffled == 0) EXPECT(query, CUDA_ERROR_NOT_READY)
-
-// Each check gets a context of its own, so that a failure leaves nothing behind for the next.
-struct Fixture {
-  Fixture() {
-    OK(CU(cuDevicePrimaryCtxRetain)(&context, 0));
-    OK(CU(cuCtxSetCurrent)(context));
-    CUmodule module = nullptr;
-    OK(CU(cuModuleLoadData)(&module, kPtx));
-    OK(CU(cuModuleGetFunction)(&function, module, "add_later"));
-    for (CUstream* each : {&stream, &other}) OK(CU(cuStreamCreate)(each, CU_STREAM_NON_BLOCKING));
-    OK(CU(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING));
-    OK(CU(cuMemAlloc)(&plain, kChunk));
-    OK(CU(cuMemAddressReserve)(&range, 4 * kChunk, 0, 0, 0));
-    Put(plain, 0);
-  }
-  Fixture(const Fixture&) = delete;
-  Fixture& operator=(const Fixture&) = delete;
-  ~Fixture() { CU(cuDevicePrimaryCtxRelease)(0); }
-
-  void Add(CUdeviceptr to, CUdeviceptr from, std::uint32_t addend, Word delay = 0) const {
-    std::array<void*, 4> arguments{&to, &from, &addend, &delay};
-    OK(CU(cuLaunchKernel)(function, 1, 1, 1, 1, 1, 1, 0, stream, arguments.data(), nullptr));
-  }
-  void Put(CUdeviceptr address, Word value) const {
-    OK(CU(cuMemcpyAsync)(address, reinterpret_cast<CUdeviceptr>(&value), sizeof value, stream));
-    OK(CU(cuStreamSynchronize)(stream));
-  }
-  Word Get(CUdeviceptr address) const {
-    Word value = 0;
-    OK(CU(cuMemcpyAsync)(reinterpret_cast<CUdeviceptr>(&value), address, sizeof value, stream));
-    OK(CU(cuStreamSynchronize)(stream));
-    return value;
-  }
-
-  CUcontext context = nullptr;
-  CUfunction function = nullptr;
-  CUstream stream = nullptr;
-  CUstream other = nullptr;
-  CUevent event = nullptr;
-  CUdeviceptr plain = 0;
-  CUdeviceptr range = 0;
-};
-
-CUmemGenericAllocationHandle Create(CUmemLocationType type = CU_MEM_LOCATION_TYPE_DEVICE) {
-  CUmemAllocationProp properties{};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = {type, 0};
-  std::size_t granularity = 0;
-  OK(CU(cuMemGetAllocationGranularity)(&granularity, &properties,
-                                       CU_MEM_ALLOC_GRANULARITY_MINIMUM));
-  EXPECT(granularity, kChunk);
-  CUmemGenericAllocationHandle handle = 0;
-  OK(CU(cuMemCreate)(&handle, kChunk, &properties, 0));
-  return handle;
-}
-
-// Maps the handles side by side, and opens them all to the device in one call.
-void Map(CUdeviceptr address, const std::vector<CUmemGenericAllocationHandle>& handles) {
-  for (std::size_t i = 0; i < handles.size(); ++i) {
-    OK(CU(cuMemMap)(address + i * kChunk, kChunk, 0, handles[i], 0));
-  }
-  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, 0},
-                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  OK(CU(cuMemSetAccess)(address, handles.size() * kChunk, &access, 1));
 }
 
 void OneHandleAtTwoAddresses(Fixture& f) {
@@ -329,29 +217,18 @@ void UnmappedAccessIsSticky(Fixture& f) {
   EXPECT(CU(cuMemAlloc)(&f.plain, kChunk), CUDA_ERROR_ILLEGAL_ADDRESS);
 }
 
-bool Passes(const char* name, void (*check)(Fixture&)) {
-  try {
-    Fixture fixture;
-    check(fixture);
-  } catch (const Mismatch& mismatch) {
-    std::printf("FAIL %s: %s\n", name, mismatch.text.c_str());
-    return false;
-  }
-  std::printf("ok   %s\n", name);
-  return true;
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
   std::uint64_t fault = 0;
+  std::uint64_t risky = 0;
   simgpu::ParseFlags({argv + 1, argv + argc},
-                     {{"--fault", &fault, 0}, {"--shuffled", &shuffled, 0}},
-                     "[--fault 1] [--shuffled 1]");
+                     {{"--fault", &fault, 0}, {"--risky", &risky, 0}, {"--shuffled", &shuffled, 0}},
+                     "[--fault 1] [--risky 1] [--shuffled 1]");
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // A crash must lose no line.
   simgpu::RegisterTwin(simgpu::Describe<AddLater>("add_later"));
   if (CU(cuInit)(0) != CUDA_SUCCESS) simgpu::Fail("cuInit", "no usable device");
   int failures = 0;
-#define CHECK(name) failures += Passes(#name, name) ? 0 : 1
   CHECK(OneHandleAtTwoAddresses);
   CHECK(HostBackingReplacesDeviceBacking);
   CHECK(RegisteringDoesNotWait);
@@ -366,6 +243,9 @@ int main(int argc, char** argv) {
   CHECK(UnsafeCallsBreakCaptures);
   CHECK(ContextEventsCoverEveryStream);
   CHECK(LookupsHonourVersionAndStreamFlag);
+  failures += CheckGraphs();
+  ObserveGraphs();
+  if (risky != 0) ObserveGraphsAtRisk();
   if (fault != 0) CHECK(UnmappedAccessIsSticky);
   std::printf("%d failed\n", failures);
   return failures == 0 ? 0 : 1;
