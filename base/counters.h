@@ -47,7 +47,11 @@
   X(packed_device_bytes)      \
   X(packed_host_bytes)        \
   X(bytes_packed)             \
-  X(bytes_unpacked)
+  X(bytes_unpacked)           \
+  X(graph_launches)           \
+  X(graphs_cut)               \
+  X(graph_slices)             \
+  X(graphs_leased)
 
 namespace forefetch {
 

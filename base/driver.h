@@ -50,6 +50,14 @@ extern "C" CUresult cuMemDiscardBatchAsync(CUdeviceptr* addresses, size_t* sizes
   X(PointerGetAttribute, ) X(PointerGetAttributes, )                                              \
   X(ModuleLoadData, ) X(ModuleGetFunction, ) X(ModuleUnload, ) X(LaunchKernel, )                  \
   X(FuncGetParamInfo, ) X(KernelGetParamInfo, ) X(FuncGetName, ) X(KernelGetName, )               \
+  X(LaunchKernelEx, ) X(LaunchHostFunc, ) X(Memcpy3DAsync, _v2) X(MemsetD16Async, )               \
+  X(MemsetD32Async, ) X(MemsetD2D8Async, ) X(MemsetD2D16Async, ) X(MemsetD2D32Async, )            \
+  X(GraphGetNodes, ) X(GraphNodeGetType, ) X(GraphNodeGetDependencies, _v2)                       \
+  X(GraphKernelNodeGetParams, _v2) X(GraphKernelNodeGetAttribute, ) X(GraphMemcpyNodeGetParams, ) \
+  X(GraphMemsetNodeGetParams, ) X(GraphHostNodeGetParams, ) X(GraphChildGraphNodeGetGraph, )      \
+  X(GraphEventRecordNodeGetEvent, ) X(GraphEventWaitNodeGetEvent, ) X(GraphCreate, )              \
+  X(GraphAddKernelNode, _v2) X(GraphKernelNodeSetAttribute, ) X(GraphInstantiateWithFlags, )      \
+  X(GraphLaunch, ) X(GraphDestroy, ) X(GraphExecDestroy, )                                        \
   FOREFETCH_MANAGED_FUNCTIONS(X)
 // clang-format on
 

@@ -26,10 +26,4 @@ void NoteOwnMappingsDoNotStream() {
       kJaxSettings, " with JAX"));
 }
 
-void NoteGraphsDoNotStream() {
-  AddNote(
-      "what a CUDA graph uses is not streamed; to do without graphs, use torch.compile's "
-      "mode=\"default\", or XLA_FLAGS=--xla_gpu_enable_command_buffer= with JAX");
-}
-
 }  // namespace forefetch

@@ -5,6 +5,5 @@ namespace forefetch {
 
 void NoteOversizedDoNotStream();
 void NoteOwnMappingsDoNotStream();
-void NoteGraphsDoNotStream();
 
 }  // namespace forefetch

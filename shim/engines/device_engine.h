@@ -40,6 +40,14 @@ struct Work {
   CUstream stream = nullptr;
   std::span<const Access> accesses;
   std::span<const SmallAccess> small_accesses;
+  bool deferred = false;  // It reaches the driver together with the work that follows it.
+};
+
+// How the memory of a call stands, from best to worst.
+enum class Readiness : std::uint8_t {
+  kSettled,  // On the card, and no move waits for the call.
+  kPassing,  // On the card.
+  kAbsent,
 };
 
 // A policy's moves, by address. They never block, and carry only speed.
@@ -90,6 +98,7 @@ enum class Keeper : std::uint8_t {
   kThisContext,
   kAnotherContext,  // No drain of this context covers its work.
   kPerhapsAnother,  // A word in that context's launch that is probably no pointer.
+  kGraph,           // Its launches are seen, so the memory only has to live, and may stream.
 };
 
 struct EngineSetup {
@@ -147,6 +156,10 @@ class DeviceEngine {
   virtual void Release(const Work& work) = 0;
   // Whether the next launch needs `Acquire` even if it has no accesses. It takes no lock.
   virtual bool AwaitsLaunch() const { return true; }
+  // It carries only speed, and may be out of date at once.
+  virtual Readiness Assess(std::span<const Access> accesses) = 0;
+  // Grows whenever any of the span may have been given other memory. It needs no context.
+  virtual std::uint64_t Remappings(Span /*span*/) const { return 0; }
   // A lease for uses that forefetch cannot see. It lasts until the work issued before `LetGo` has
   // ended, or without that until the region is freed. `LetGo` needs no context.
   virtual CUresult Keep(Span span, Keeper keeper) = 0;

@@ -1,6 +1,7 @@
 // Whether a segment's contents may be discarded: rule 8 of docs/architecture.md, for both engines.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -16,6 +17,9 @@ class Vitals {
   void Die(Horizon::Stamp now, Tick tick) { death_ = {now, tick}; }
   // A report, a launch or a copy has touched it.
   void Live() { death_.reset(); }
+  // Whether a launch that names it is to revive it. A graph goes on using what was freed during its
+  // capture, which is dead once the graph has gone.
+  bool revivable() const { return death_ && !in_graph(); }
 
   void Keep(Keeper keeper) { ++leases_[Index(keeper)].open; }
   void LetGo(Keeper keeper, Horizon::Stamp now) {
@@ -29,13 +33,17 @@ class Vitals {
     }
   }
 
-  bool kept() const { return leases_[0].any() || leases_[1].any(); }
+  // It must stay mapped.
+  bool kept() const { return leases_[Index(Keeper::kThisContext)].any() || kept_elsewhere(); }
   bool kept_elsewhere() const { return leases_[Index(Keeper::kAnotherContext)].any(); }
-  bool has_ended_lease() const { return leases_[0].ended || leases_[1].ended; }
+  bool in_graph() const { return leases_[Index(Keeper::kGraph)].any(); }
+  bool has_ended_lease() const {
+    return std::ranges::any_of(leases_, [](const Leases& each) { return each.ended.has_value(); });
+  }
 
   bool died() const { return death_.has_value(); }
   // Only work that has already been issued can still need its contents.
-  bool dead() const { return death_ && !kept(); }
+  bool dead() const { return death_ && !kept() && !in_graph(); }
   // And that work has ended.
   bool Gone(const Horizon& horizon) const { return dead() && horizon.Passed(death_->stamp); }
   // A program may free a temporary just before the launch that reads it, which then revives it. So
@@ -56,10 +64,13 @@ class Vitals {
     bool any() const { return open > 0 || ended; }
   };
 
-  static std::size_t Index(Keeper keeper) { return keeper == Keeper::kThisContext ? 0 : 1; }
+  static std::size_t Index(Keeper keeper) {
+    if (keeper == Keeper::kGraph) return 2;
+    return keeper == Keeper::kThisContext ? 0 : 1;
+  }
 
   std::optional<Death> death_;
-  std::array<Leases, 2> leases_{};
+  std::array<Leases, 3> leases_{};
 };
 
 }  // namespace forefetch

@@ -9,20 +9,9 @@
 
 namespace forefetch::hooks {
 
-inline CUresult Submit(const Call& call, const runtime::Transfer& transfer, CUstream stream) {
+inline CUresult Submit(const Call& call, const Transfer& transfer, CUstream stream) {
   return runtime::Copy({&transfer, 1}, call.Resolve(stream), call.driver);
 }
-
-// Bytes from the start of the first row to the end of the last.
-constexpr std::size_t StridedSize(std::size_t width, std::size_t pitch, std::size_t rows,
-                                  std::size_t slice = 0, std::size_t slices = 1) {
-  if (width == 0 || rows == 0 || slices == 0) return 0;
-  return ((slices - 1) * slice) + ((rows - 1) * pitch) + width;
-}
-
-runtime::Transfer ToTransfer(const CUDA_MEMCPY2D& copy);
-runtime::Transfer ToTransfer(const CUDA_MEMCPY3D& copy);
-runtime::Transfer ToTransfer(const CUDA_MEMCPY3D_PEER& copy);
 
 // The driver types an end as a pointer only where it is known to be on the host.
 template <typename Destination, typename Source>

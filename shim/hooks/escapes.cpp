@@ -3,24 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "shim/hooks/copies.h"
-
 namespace forefetch::hooks {
-namespace {
-
-CUresult EscapeKernel(const Call& call, const auto& node) {
-  CUfunction function = node.func;
-  if constexpr (requires { node.kern; }) {
-    if (function == nullptr) function = reinterpret_cast<CUfunction>(node.kern);
-  }
-  return runtime::EscapeArguments({function, call.default_stream, node.kernelParams, node.extra},
-                                  call.holder, call.driver);
-}
-
-CUresult EscapeFill(const Call& call, const auto& fill) {
-  const Range rows{fill.dst, StridedSize(fill.width * fill.elementSize, fill.pitch, fill.height)};
-  return runtime::Escape({&rows, 1}, call.holder, call.driver);
-}
 
 CUresult EscapeOperations(const Call& call, const CUstreamBatchMemOpParams* operations,
                           unsigned count) {
@@ -36,47 +19,12 @@ CUresult EscapeOperations(const Call& call, const CUstreamBatchMemOpParams* oper
   return runtime::Escape(ranges, call.holder, call.driver);
 }
 
-}  // namespace
-
 CUresult Escape(const Call& call, CUdeviceptr address) {
   return runtime::Escape(std::array{Range{address}}, call.holder, call.driver);
 }
 
-CUresult Escape(const Call& call, const CUDA_KERNEL_NODE_PARAMS_v1& kernel) {
-  return EscapeKernel(call, kernel);
-}
-
-CUresult Escape(const Call& call, const CUDA_KERNEL_NODE_PARAMS_v2& kernel) {
-  return EscapeKernel(call, kernel);
-}
-
-CUresult Escape(const Call& call, const CUDA_MEMCPY3D& copy) {
-  const runtime::Transfer transfer = ToTransfer(copy);
-  return runtime::Escape(std::array{transfer.destination, transfer.source}, call.holder,
-                         call.driver);
-}
-
-CUresult Escape(const Call& call, const CUDA_MEMSET_NODE_PARAMS& fill) {
-  return EscapeFill(call, fill);
-}
-
 CUresult Escape(const Call& call, const CUDA_BATCH_MEM_OP_NODE_PARAMS& batch) {
   return EscapeOperations(call, batch.paramArray, batch.count);
-}
-
-CUresult Escape(const Call& call, const CUgraphNodeParams& node) {
-  switch (node.type) {
-    case CU_GRAPH_NODE_TYPE_KERNEL:
-      return EscapeKernel(call, node.kernel);
-    case CU_GRAPH_NODE_TYPE_MEMCPY:
-      return Escape(call, node.memcpy.copyParams);
-    case CU_GRAPH_NODE_TYPE_MEMSET:
-      return EscapeFill(call, node.memset);
-    case CU_GRAPH_NODE_TYPE_BATCH_MEM_OP:
-      return EscapeOperations(call, node.memOp.paramArray, node.memOp.count);
-    default:
-      return call.driver();
-  }
 }
 
 CUresult Escape(const Call& call, const CUDA_RESOURCE_DESC& resource) {

@@ -11,12 +11,7 @@ namespace forefetch::hooks {
 
 // One overload for each thing that carries addresses.
 CUresult Escape(const Call& call, CUdeviceptr address);
-CUresult Escape(const Call& call, const CUDA_KERNEL_NODE_PARAMS_v1& kernel);
-CUresult Escape(const Call& call, const CUDA_KERNEL_NODE_PARAMS_v2& kernel);
-CUresult Escape(const Call& call, const CUDA_MEMCPY3D& copy);
-CUresult Escape(const Call& call, const CUDA_MEMSET_NODE_PARAMS& fill);
 CUresult Escape(const Call& call, const CUDA_BATCH_MEM_OP_NODE_PARAMS& batch);
-CUresult Escape(const Call& call, const CUgraphNodeParams& node);
 CUresult Escape(const Call& call, const CUDA_RESOURCE_DESC& resource);
 
 // The argument at kIndex is an address, or points to one of the descriptors above.
@@ -28,13 +23,6 @@ CUresult EscapeFrom(const Call& call, auto... arguments) {
   } else {
     return Escape(call, AddressOf(carrier));
   }
-}
-
-// The same for a new node, whose graph is the second argument.
-template <int kIndex>
-CUresult EscapeToGraph(const Call& call, auto... arguments) {
-  return EscapeFrom<kIndex>(
-      {call.driver, call.default_stream, {.graph = ArgumentAt<1>(arguments...)}}, arguments...);
 }
 
 CUresult CreateTexture(const Call& call, CUtexObject* texture, auto... rest) {
@@ -50,6 +38,8 @@ CUresult ExportFrom(const Call& call, auto... arguments) {
   return runtime::Export(ArgumentAt<kIndex>(arguments...), call.driver);
 }
 
+CUresult EscapeOperations(const Call& call, const CUstreamBatchMemOpParams* operations,
+                          unsigned count);
 CUresult OperateOnMemory(const Call& call, CUstream stream, unsigned count,
                          const CUstreamBatchMemOpParams* operations, unsigned flags);
 CUresult Decompress(const Call& call, const CUmemDecompressParams* jobs, std::size_t count,

@@ -5,6 +5,7 @@
 #include "base/driver.h"
 #include "shim/hooks/copies.h"
 #include "shim/hooks/escapes.h"
+#include "shim/hooks/graphs.h"
 #include "shim/hooks/hook_list.h"
 #include "shim/hooks/hook_table.h"
 #include "shim/hooks/launches.h"

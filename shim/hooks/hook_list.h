@@ -132,28 +132,38 @@
   PTSZ(StreamBeginCapture,                 _v2,  10010,  2, BeginCapture)         \
   PTSZ(StreamBeginCaptureToGraph,             ,  12030,  6, BeginCapture)         \
   PTSZ(StreamEndCapture,                      ,  10000,  2, EndCapture)           \
-  ONE(GraphInstantiateWithFlags,              ,  11040,  3, NeedRoom)             \
-  PTSZ(GraphInstantiateWithParams,            ,  12000,  3, NeedRoom)             \
-  PTSZ(GraphUpload,                           ,  11010,  2, NeedRoom)             \
-  ONE(GraphAddKernelNode,                     ,  10000,  5, EscapeToGraph<4>)     \
-  ONE(GraphAddKernelNode,                  _v2,  12000,  5, EscapeToGraph<4>)     \
-  ONE(GraphKernelNodeSetParams,               ,  10000,  2, EscapeFrom<1>)        \
-  ONE(GraphKernelNodeSetParams,            _v2,  12000,  2, EscapeFrom<1>)        \
-  ONE(GraphExecKernelNodeSetParams,           ,  10010,  3, EscapeFrom<2>)        \
-  ONE(GraphExecKernelNodeSetParams,        _v2,  12000,  3, EscapeFrom<2>)        \
-  ONE(GraphAddMemcpyNode,                     ,  10000,  6, EscapeToGraph<4>)     \
-  ONE(GraphMemcpyNodeSetParams,               ,  10000,  2, EscapeFrom<1>)        \
-  ONE(GraphExecMemcpyNodeSetParams,           ,  10020,  4, EscapeFrom<2>)        \
-  ONE(GraphAddMemsetNode,                     ,  10000,  6, EscapeToGraph<4>)     \
-  ONE(GraphMemsetNodeSetParams,               ,  10000,  2, EscapeFrom<1>)        \
-  ONE(GraphExecMemsetNodeSetParams,           ,  10020,  4, EscapeFrom<2>)        \
-  ONE(GraphAddBatchMemOpNode,                 ,  11070,  5, EscapeToGraph<4>)     \
-  ONE(GraphBatchMemOpNodeSetParams,           ,  11070,  2, EscapeFrom<1>)        \
+  ONE(GraphAddKernelNode,                     ,  10000,  5, AddNode<4>)           \
+  ONE(GraphAddKernelNode,                  _v2,  12000,  5, AddNode<4>)           \
+  ONE(GraphAddMemcpyNode,                     ,  10000,  6, AddNode<4>)           \
+  ONE(GraphAddMemsetNode,                     ,  10000,  6, AddNode<4>)           \
+  ONE(GraphAddBatchMemOpNode,                 ,  11070,  5, AddNode<4>)           \
+  ONE(GraphAddNode,                           ,  12020,  5, AddNode<4>)           \
+  ONE(GraphAddNode,                        _v2,  12030,  6, AddNode<5>)           \
+  ONE(GraphKernelNodeSetParams,               ,  10000,  2, SetNode)              \
+  ONE(GraphKernelNodeSetParams,            _v2,  12000,  2, SetNode)              \
+  ONE(GraphMemcpyNodeSetParams,               ,  10000,  2, SetNode)              \
+  ONE(GraphMemsetNodeSetParams,               ,  10000,  2, SetNode)              \
+  ONE(GraphBatchMemOpNodeSetParams,           ,  11070,  2, SetNode)              \
+  ONE(GraphNodeSetParams,                     ,  12020,  2, SetNode)              \
+  ONE(GraphInstantiate,                       ,  10000,  5, InstantiateWithLog)   \
+  ONE(GraphInstantiate,                    _v2,  11000,  5, InstantiateWithLog)   \
+  ONE(GraphInstantiateWithFlags,              ,  11040,  3, Instantiate)          \
+  PTSZ(GraphInstantiateWithParams,            ,  12000,  3, Instantiate)          \
+  PTSZ(GraphUpload,                           ,  11010,  2, UploadGraph)          \
+  ONE(GraphExecUpdate,                        ,  10020,  4, UpdateGraph)          \
+  ONE(GraphExecUpdate,                     _v2,  12000,  3, UpdateGraph)          \
+  ONE(GraphExecKernelNodeSetParams,           ,  10010,  3, ChangeNode)           \
+  ONE(GraphExecKernelNodeSetParams,        _v2,  12000,  3, ChangeNode)           \
+  ONE(GraphExecMemcpyNodeSetParams,           ,  10020,  4, ChangeNode)           \
+  ONE(GraphExecMemsetNodeSetParams,           ,  10020,  4, ChangeNode)           \
+  ONE(GraphExecHostNodeSetParams,             ,  10020,  3, ChangeNode)           \
   ONE(GraphExecBatchMemOpNodeSetParams,       ,  11070,  3, EscapeFrom<2>)        \
-  ONE(GraphAddNode,                           ,  12020,  5, EscapeToGraph<4>)     \
-  ONE(GraphAddNode,                        _v2,  12030,  6, EscapeToGraph<5>)     \
-  ONE(GraphNodeSetParams,                     ,  12020,  2, EscapeFrom<1>)        \
-  ONE(GraphExecNodeSetParams,                 ,  12020,  3, EscapeFrom<2>)        \
+  ONE(GraphExecChildGraphNodeSetParams,       ,  11010,  3, ChangeChild)          \
+  ONE(GraphExecEventRecordNodeSetEvent,       ,  11010,  3, ChangeRecord)         \
+  ONE(GraphExecEventWaitNodeSetEvent,         ,  11010,  3, ChangeWait)           \
+  ONE(GraphExecNodeSetParams,                 ,  12020,  3, ChangeAnyNode)        \
+  ONE(GraphNodeSetEnabled,                    ,  11060,  3, EnableNode)           \
+  ONE(GraphExecDestroy,                       ,  10000,  1, DestroyGraph)         \
   /* Other calls that keep an address. */                                         \
   ONE(TexObjectCreate,                        ,   5000,  4, CreateTexture)        \
   ONE(TexObjectDestroy,                       ,   5000,  1, DestroyTexture)       \

@@ -1,4 +1,4 @@
-// Handlers for launches and graph capture.
+// Handlers for launches and waits.
 #pragma once
 
 #include "shim/hooks/call.h"
@@ -6,11 +6,12 @@
 namespace forefetch::hooks {
 
 inline CUresult LaunchKernel(const Call& call, CUfunction function, unsigned grid_x,
-                             unsigned grid_y, unsigned grid_z, unsigned /*block_x*/,
-                             unsigned /*block_y*/, unsigned /*block_z*/, unsigned /*shared_bytes*/,
-                             CUstream stream, void** parameters, void** extra = nullptr) {
+                             unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                             unsigned block_z, unsigned /*shared_bytes*/, CUstream stream,
+                             void** parameters, void** extra = nullptr) {
   return runtime::LaunchKernel(
-      {function, call.Resolve(stream), parameters, extra, std::uint64_t{grid_x} * grid_y * grid_z},
+      {function, call.Resolve(stream), parameters, extra, std::uint64_t{grid_x} * grid_y * grid_z,
+       std::uint64_t{block_x} * block_y * block_z},
       call.driver);
 }
 
@@ -19,7 +20,8 @@ inline CUresult LaunchKernelEx(const Call& call, const CUlaunchConfig* config, C
   if (config == nullptr) return call.driver();
   return runtime::LaunchKernel(
       {function, call.Resolve(config->hStream), parameters, extra,
-       std::uint64_t{config->gridDimX} * config->gridDimY * config->gridDimZ},
+       std::uint64_t{config->gridDimX} * config->gridDimY * config->gridDimZ,
+       std::uint64_t{config->blockDimX} * config->blockDimY * config->blockDimZ},
       call.driver);
 }
 
@@ -36,24 +38,12 @@ inline CUresult LaunchOnDevices(const Call& call, const CUDA_LAUNCH_PARAMS* laun
   return call.driver();
 }
 
-inline CUresult LaunchGraph(const Call& call, CUgraphExec /*graph*/, CUstream stream) {
-  return runtime::LaunchGraph(call.Resolve(stream), call.driver);
-}
-
 CUresult Synchronize(const Call& call, auto... /*what*/) {
   return runtime::Synchronize(call.driver);
 }
 
 CUresult WaitForContext(const Call& call, auto... /*context*/) {
   return runtime::SynchronizeContext(call.driver);
-}
-
-CUresult BeginCapture(const Call& call, CUstream stream, auto... /*rest*/) {
-  return runtime::BeginCapture(call.Resolve(stream), call.driver);
-}
-
-inline CUresult EndCapture(const Call& call, CUstream stream, CUgraph* /*graph*/) {
-  return runtime::EndCapture(call.Resolve(stream), call.driver);
 }
 
 }  // namespace forefetch::hooks

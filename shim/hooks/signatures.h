@@ -54,6 +54,9 @@ using PFN_cuDevicePrimaryCtxRelease_v7000 = CUresult (*)(CUdevice);
 using PFN_cuDevicePrimaryCtxReset_v7000 = CUresult (*)(CUdevice);
 using PFN_cuStreamDestroy_v2000 = CUresult (*)(CUstream);
 using PFN_cuStreamBeginCapture_v10000 = CUresult (*)(CUstream);
+using PFN_cuGraphInstantiate_v10000 = CUresult (*)(CUgraphExec*, CUgraph, CUgraphNode*, char*,
+                                                   std::size_t);
+using PFN_cuGraphInstantiate_v11000 = PFN_cuGraphInstantiate_v10000;
 using PFN_cuMemGetMemPool_v13000 = CUresult (*)(CUmemoryPool*, CUmemLocation*, CUmemAllocationType);
 using PFN_cuMemGetDefaultMemPool_v13000 = PFN_cuMemGetMemPool_v13000;
 using PFN_cuMemcpyBatchAsync_v12080 = CUresult (*)(CUdeviceptr*, CUdeviceptr*, std::size_t*,

@@ -128,6 +128,28 @@ RegionMap::ExtentList RegionMap::ExtentsIn(const Region& region, Range range) co
   return found;
 }
 
+void RegionMap::NoteCaptured(const Region& region, CUdeviceptr address, Captured captured) {
+  const absl::MutexLock lock(&mutex_);
+  Known* known = Lookup(region);
+  if (known == nullptr) return;
+  CapturedList& list = known->captured[address];
+  const auto serves = [](const Captured& one, const Captured& other) {
+    return one.extent.Covers(other.extent) && (!one.doubtful || other.doubtful);
+  };
+  if (std::ranges::any_of(list, [&](const Captured& old) { return serves(old, captured); })) return;
+  const auto served = [&](const Captured& old) { return serves(captured, old); };
+  list.erase(std::ranges::remove_if(list, served).begin(), list.end());
+  list.push_back(captured);
+}
+
+RegionMap::CapturedList RegionMap::CapturedAt(const Region& region, CUdeviceptr address) const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  const auto it = regions_.find(region.address);
+  if (it == regions_.end() || it->second.entry.region.id != region.id) return {};
+  const auto found = it->second.captured.find(address);
+  return found != it->second.captured.end() ? found->second : CapturedList();
+}
+
 bool RegionMap::Carve(const Region& region) {
   const absl::MutexLock lock(&mutex_);
   Known* known = Lookup(region);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
 #include "shim/memory/address_filter.h"
@@ -32,6 +33,13 @@ class RegionMap {
  public:
   using Entry = RegionEntry;
   using ExtentList = absl::InlinedVector<Extent, 4>;
+
+  // An extent that an address named when a graph took it.
+  struct Captured {
+    Range extent;
+    bool doubtful;
+  };
+  using CapturedList = absl::InlinedVector<Captured, 2>;
 
   static constexpr Bytes kWidestMargin = MiB(2);
 
@@ -81,6 +89,11 @@ class RegionMap {
   // See Extents.
   std::vector<Range> Touch(const Region& region, Range range) ABSL_LOCKS_EXCLUDED(mutex_);
   ExtentList ExtentsIn(const Region& region, Range range) const ABSL_LOCKS_EXCLUDED(mutex_);
+  // A graph goes on using the tensors of its capture, whatever the allocator then makes of them.
+  void NoteCaptured(const Region& region, CUdeviceptr address, Captured captured)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  CapturedList CapturedAt(const Region& region, CUdeviceptr address) const
+      ABSL_LOCKS_EXCLUDED(mutex_);
   // False if it was carved already.
   bool Carve(const Region& region) ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -90,6 +103,7 @@ class RegionMap {
     std::uint64_t launches_before;
     Extents extents;
     bool distrusted;
+    absl::flat_hash_map<CUdeviceptr, CapturedList> captured{};
   };
 
   bool FindsLarge(CUdeviceptr address) const ABSL_LOCKS_EXCLUDED(mutex_);

@@ -16,30 +16,15 @@ constexpr CUdeviceptr kUsualAlignment = 16;
 
 // Visits each word of the arguments with its index, until a visit gives false. Returns whether it
 // has visited all that the kernel is given.
-bool ForEachWord(const Kernel& kernel, const runtime::Launch& launch, auto visit) {
-  const auto scan = [&](const void* bytes, std::size_t size, std::size_t offset) {
-    for (std::size_t at = 0; bytes != nullptr && at + kWord <= size; at += kWord) {
+bool ForEachWord(const Kernel& kernel, const Launch& launch, auto visit) {
+  return launch.ForEachArgument(kernel, [&](std::span<const char> bytes, std::size_t offset) {
+    for (std::size_t at = 0; at + kWord <= bytes.size(); at += kWord) {
       CUdeviceptr word = 0;
-      std::memcpy(&word, static_cast<const char*>(bytes) + at, kWord);
+      std::memcpy(&word, &bytes[at], kWord);
       if (!visit(word, (offset + at) / kWord)) return false;
     }
     return true;
-  };
-  if (launch.parameters != nullptr) {
-    for (std::size_t i = 0; i < kernel.parameters.size(); ++i) {
-      const Kernel::Parameter& parameter = kernel.parameters[i];
-      if (!scan(launch.parameters[i], parameter.size, parameter.offset)) return false;
-    }
-    return kernel.layout_known;
-  }
-  const void* buffer = nullptr;
-  std::size_t size = 0;
-  for (void** item = launch.extra; item != nullptr && *item != CU_LAUNCH_PARAM_END; item += 2) {
-    if (*item == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = item[1];
-    if (*item == CU_LAUNCH_PARAM_BUFFER_SIZE && item[1] != nullptr)
-      size = *static_cast<std::size_t*>(item[1]);
-  }
-  return scan(buffer, size, 0);
+  });
 }
 
 // A small integer beside padding that still holds the upper half of an old pointer.
@@ -53,7 +38,7 @@ void NoteIfSuspect(const Kernel& kernel, CUdeviceptr word, std::size_t index) {
 }  // namespace
 
 bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, const Kernel& kernel,
-                           const runtime::Launch& launch) {
+                           const Launch& launch) {
   return ForEachWord(kernel, launch, [&](CUdeviceptr word, std::size_t index) {
     bool on_host = false;
     if (host.MayHold(word)) host.Read(word, [&](Range /*buffer*/) { on_host = true; });
@@ -64,7 +49,7 @@ bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, co
   });
 }
 
-bool ArgumentScanner::AddArguments(const Kernel& kernel, const runtime::Launch& launch) {
+bool ArgumentScanner::AddArguments(const Kernel& kernel, const Launch& launch) {
   return ForEachWord(kernel, launch, [&](CUdeviceptr word, std::size_t index) {
     if (regions_.MayHold(word)) Consider(kernel, word, index);
     if (host_ != nullptr && host_->MayHold(word)) host_addresses_.push_back(word);
@@ -107,6 +92,26 @@ void ArgumentScanner::Name(const RegionMap::Entry& entry, Range named, bool doub
     Add(entry, named, entry.region.range(), doubtful);
     return;
   }
+  if (purpose_ != Purpose::kCall && named.size > 0) {
+    Add(entry, named, named, doubtful);
+    return;
+  }
+  RegionMap::CapturedList captured;
+  if (purpose_ == Purpose::kNode) captured = regions_.CapturedAt(entry.region, named.address);
+  for (const auto& [extent, was_doubtful] : captured) {
+    Add(entry, {extent.Holds(named.address) ? named.address : extent.address, 0}, extent,
+        doubtful || was_doubtful);
+  }
+  if (captured.empty()) NameTensors(entry, named, doubtful, backwards);
+}
+
+void ArgumentScanner::NameTensors(const RegionMap::Entry& entry, Range named, bool doubtful,
+                                  bool backwards) {
+  const auto add = [&](Range used, Range extent, bool in_doubt) {
+    if (purpose_ == Purpose::kNewNode)
+      regions_.NoteCaptured(entry.region, named.address, {extent, in_doubt});
+    Add(entry, used, extent, in_doubt);
+  };
   const Range sure{named.address, std::max<Bytes>(named.size, 1)};
   const RegionMap::ExtentList around = regions_.ExtentsIn(
       entry.region, named.size > 0 ? named : Range{named.address - 1, kMargin + 2});
@@ -119,21 +124,21 @@ void ArgumentScanner::Name(const RegionMap::Entry& entry, Range named, bool doub
     if (life == Extent::Life::kLive) {
       in_tensor = true;
       starts_tensor = range.address == named.address;
-      Add(entry, named, range, doubtful);
+      add(named, range, doubtful);
       continue;
     }
     // Probably a stale pointer, which is no reason to back a loader's whole warm-up block.
     if (life == Extent::Life::kDead) entry.owner->Touch(entry.region, sure);
     const bool bulky = IsBulky(range.size, entry.owner->granularity().budget);
-    Add(entry, named, bulky ? sure : range, true);
+    add(named, bulky ? sure : range, true);
   }
-  if (known < sure.size) Add(entry, named, entry.region.range(), doubtful);
+  if (known < sure.size) add(named, entry.region.range(), doubtful);
 
   // One tensor's end is the next one's start, so that alone does not name the earlier tensor.
   for (const auto& [range, life] : around) {
     if (life != Extent::Life::kLive || range.Overlap(sure) > 0) continue;
     if (range.address < named.address ? backwards || !in_tensor : !starts_tensor)
-      Add(entry, {range.address, 0}, range, true);
+      add({range.address, 0}, range, true);
   }
 }
 

@@ -22,17 +22,24 @@ struct Mention {
 
 // Whether a scan would surely find no pinned host memory, and no region of more than one page.
 bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, const Kernel& kernel,
-                           const runtime::Launch& launch);
+                           const Launch& launch);
 
 // Arguments are read, never rewritten: a word that looks like a pointer may be anything. A freed
 // tensor that is named is spared from then on.
 class ArgumentScanner {
  public:
-  explicit ArgumentScanner(const RegionMap& regions, const HostBuffers* host = nullptr)
-      : regions_(regions), host_(host) {}
+  enum class Purpose : std::uint8_t {
+    kCall,
+    kNewNode,  // The call becomes a graph's node.
+    kNode,     // It did so earlier, and names the tensors that it named then.
+  };
+
+  explicit ArgumentScanner(RegionMap& regions, const HostBuffers* host = nullptr,
+                           Purpose purpose = Purpose::kCall)
+      : regions_(regions), host_(host), purpose_(purpose) {}
 
   // False if the arguments cannot be read at all.
-  bool AddArguments(const Kernel& kernel, const runtime::Launch& launch);
+  bool AddArguments(const Kernel& kernel, const Launch& launch);
   // A size of 0 gives only the start.
   void AddRange(Range range);
   void AddEverything();
@@ -44,10 +51,12 @@ class ArgumentScanner {
  private:
   void Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index);
   void Name(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);
+  void NameTensors(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);
   void Add(const RegionMap::Entry& entry, Range named, Range extent, bool doubtful);
 
-  const RegionMap& regions_;
+  RegionMap& regions_;
   const HostBuffers* host_;
+  const Purpose purpose_;
   absl::InlinedVector<CUdeviceptr, 2> host_addresses_;
   absl::InlinedVector<Mention, 8> mentions_;
 };

@@ -22,8 +22,8 @@ class CallbackObserver final : public tracer::ApiObserver {
     Attempt([&] {
       // No hook tells of captures either, and nothing of ours may enter one.
       if (IsCapturing(launch.stream).value_or(true)) return;
-      auto submission =
-          std::make_unique<Submission>(*process, tracer::LaunchKind::kKernel, launch.stream);
+      auto submission = std::make_unique<Submission>(*process, tracer::LaunchKind::kKernel,
+                                                     launch.stream, Submission::Purpose::kCall);
       submission->AddArguments({launch.function, launch.stream, launch.parameters, launch.extra});
       if (submission->Begin() == CUDA_SUCCESS) under_way = std::move(submission);
     });

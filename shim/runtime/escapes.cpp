@@ -37,15 +37,16 @@ bool IsReadableHostMemory(Process& process, const Transfer& transfer) {
   return mapped != CUDA_SUCCESS;
 }
 
-CUresult Hold(const Holder& holder, CUstream stream, DriverCall call,
+CUresult Hold(const Holder& holder, tracer::LaunchKind kind, CUstream stream, DriverCall call,
               absl::FunctionRef<void(Submission&)> describe) {
   Process* process = Process::Get();
   if (process == nullptr || process->engine() == EngineKind::kNone) return call();
   return Guarded([&] {
-    Submission submission(*process, tracer::LaunchKind::kGraph, stream);
+    Submission submission(*process, kind, stream,
+                          holder.step ? Submission::Purpose::kNewNode : Submission::Purpose::kCall);
     describe(submission);
     Lease lease;
-    CUresult result = submission.KeepAll(lease);
+    CUresult result = holder.step ? submission.KeepForGraph(lease) : submission.KeepAll(lease);
     if (result == CUDA_SUCCESS) result = ThroughGate(call);
     if (result != CUDA_SUCCESS) return result;
     if (holder.graph != nullptr) {
@@ -137,14 +138,15 @@ CUresult UnpinHostMemory(const void* address, DriverCall call) noexcept {
 }
 
 CUresult Escape(std::span<const Range> ranges, const Holder& holder, DriverCall call) noexcept {
-  return Hold(holder, CU_STREAM_LEGACY, call, [&](Submission& submission) {
-    for (const Range& range : ranges) submission.AddRange(range);
-  });
+  return Hold(holder, tracer::LaunchKind::kCopy, CU_STREAM_LEGACY, call,
+              [&](Submission& submission) {
+                for (const Range& range : ranges) submission.AddRange(range);
+              });
 }
 
 CUresult EscapeArguments(const Launch& kernel_node, const Holder& holder,
                          DriverCall call) noexcept {
-  return Hold(holder, kernel_node.stream, call,
+  return Hold(holder, tracer::LaunchKind::kKernel, kernel_node.stream, call,
               [&](Submission& submission) { submission.AddArguments(kernel_node); });
 }
 

@@ -1,5 +1,7 @@
 #include "shim/runtime/kernel_table.h"
 
+#include <charconv>
+
 #include "base/driver.h"
 #include "shim/runtime/guard.h"
 #include "tracer/record/recorder.h"
@@ -34,6 +36,20 @@ bool Describe(Handle handle, auto get_name, auto get_parameter, Kernel& kernel) 
   return kernel.layout_known;
 }
 
+// A mangled name has its template arguments after the identifiers, which each follow their length.
+std::uint64_t FamilyOf(const Kernel& kernel) {
+  const std::string_view name = kernel.name;
+  std::size_t end = name.starts_with("_Z") ? name.find_first_of("123456789") : name.size();
+  for (std::size_t length = 0; end < name.size(); end += length) {
+    const auto [rest, error] = std::from_chars(&name[end], name.data() + name.size(), length);
+    if (error != std::errc()) break;
+    end = rest - name.data();
+  }
+  auto family = static_cast<std::uint64_t>(KeyOfKernel(name.substr(0, end)));
+  for (const auto& [offset, size] : kernel.parameters) family = StableMix(family, offset + size);
+  return family;
+}
+
 }  // namespace
 
 std::shared_ptr<const Kernel> KernelTable::Find(CUfunction function) {
@@ -54,6 +70,7 @@ std::shared_ptr<const Kernel> KernelTable::Find(CUfunction function) {
   }
   kernel->walks_backwards = kernel->name.find("reverse_iterator") != std::string::npos;
   kernel->key = KeyOfKernel(kernel->name);
+  kernel->family = FamilyOf(*kernel);
 
   const absl::MutexLock lock(&mutex_);
   const auto [known, added] = ids_.try_emplace(kernel->name, ids_.size());

@@ -3,33 +3,15 @@
 
 #include <cuda.h>
 
-#include <atomic>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 #include "prefetch/model/identity.h"
-#include "tracer/events/events.h"
+#include "shim/cuda/kernel.h"
 
 namespace forefetch {
-
-struct Kernel {
-  struct Parameter {
-    std::size_t offset;
-    std::size_t size;
-  };
-
-  tracer::KernelId id = tracer::kNoKernel;
-  KernelKey key{};
-  std::string name;
-  bool layout_known = false;
-  bool walks_backwards = false;  // It may be given only the end of what it reads.
-  std::vector<Parameter> parameters;
-  // For each 8-byte word of the arguments: whether it has been caught holding half a pointer.
-  mutable std::vector<std::atomic<bool>> suspect;
-};
 
 // Thread-safe.
 class KernelTable {

@@ -56,6 +56,12 @@ std::optional<double> KernelTimer::EstimateUntimed(Shape shape) {
   return timing.ns;
 }
 
+bool KernelTimer::IsNew(Shape shape) {
+  const absl::MutexLock lock(&mutex_);
+  const auto it = timings_.find(shape);
+  return it == timings_.end() || (it->second.is_new() && it->second.pending < kMostPendingOfAShape);
+}
+
 std::optional<Event> KernelTimer::Begin(Shape shape, CUstream stream) {
   const absl::MutexLock lock(&mutex_);
   if (samples_.size() >= kMostPending) return std::nullopt;

@@ -22,6 +22,8 @@ class KernelTimer {
   double Estimate(Shape shape) ABSL_LOCKS_EXCLUDED(mutex_);
   // Instead of all the other calls, unless this launch is to be timed. It makes no CUDA call.
   std::optional<double> EstimateUntimed(Shape shape) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Whether it has yet to get its first samples.
+  bool IsNew(Shape shape) ABSL_LOCKS_EXCLUDED(mutex_);
   // Bracket a launch. The first gives nothing unless this one is to be timed.
   std::optional<Event> Begin(Shape shape, CUstream stream) ABSL_LOCKS_EXCLUDED(mutex_);
   void End(Shape shape, CUstream stream, Event began) ABSL_LOCKS_EXCLUDED(mutex_);

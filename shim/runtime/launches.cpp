@@ -1,9 +1,8 @@
 // Launches, copies and captures: the calls that use memory.
 #include "base/counters.h"
-#include "base/streaming_advice.h"
-#include "shim/engines/pinned/streamer.h"
 #include "shim/runtime/clean_stack.h"
 #include "shim/runtime/escapes.h"
+#include "shim/runtime/graph_program.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/short_path.h"
 #include "shim/runtime/submission.h"
@@ -19,25 +18,22 @@ Process* PinnedProcess() {
   return process != nullptr && process->engine() == EngineKind::kPinned ? process : nullptr;
 }
 
-// Said at once, since the program may abort on this error.
-CUresult Explained(CUresult result) {
-  if (result == CUDA_ERROR_ILLEGAL_ADDRESS && PinnedProcess() != nullptr &&
-      ProcessCounters().plans + ProcessCounters().prefetches + ProcessCounters().bytes_to_host >
-          0) {
-    pinned::ExplainIllegalAddress();
-  }
-  return result;
-}
-
 CUresult Submit(tracer::LaunchKind kind, CUstream stream, DriverCall call,
                 absl::FunctionRef<void(Submission&)> describe) {
   Process* process = Process::Get();
   if (process == nullptr) return call();
   ProcessCounters().examined_launches.fetch_add(1, std::memory_order_relaxed);
   return Guarded([&] {
-    Submission submission(*process, kind, stream);
+    const bool captured = Gate().Has(LaunchGate::kCapturing) && IsCapturing(stream).value_or(true);
+    Submission submission(*process, kind, stream,
+                          captured ? Submission::Purpose::kNewNode : Submission::Purpose::kCall);
     describe(submission);
-    CUresult result = submission.Begin();
+    Lease lease;
+    CUresult result = captured ? submission.KeepForGraph(lease) : submission.Begin();
+    if (result == CUDA_SUCCESS && !lease.empty()) {
+      const SpareCaptures spare;
+      process->leases().GiveToCapture(std::move(lease), stream);
+    }
     if (result == CUDA_SUCCESS) {
       result = ThroughGate([&] {
         const tracer::LaunchScope scope(submission.index());
@@ -99,21 +95,33 @@ CUresult LaunchKernel(const Launch& launch, DriverCall call) noexcept {
   });
 }
 
-CUresult LaunchGraph(CUstream stream, DriverCall call) noexcept {
+CUresult LaunchGraph(CUgraphExec executable, CUstream stream, DriverCall call) noexcept {
+  ProcessCounters().graph_launches.fetch_add(1, std::memory_order_relaxed);
+  std::optional<CUresult> result;
+  if (Process* process = Process::Get()) {
+    result = WithCleanStack([&] {
+      std::optional<CUresult> own = CUDA_ERROR_OUT_OF_MEMORY;  // If it throws.
+      Attempt([&] {
+        const std::shared_ptr<GraphProgram> program = process->graphs().Find(executable);
+        own = program ? program->Launch(stream, call) : std::nullopt;
+      });
+      return own;
+    });
+  }
+  if (result) return Explained(*result);
   return PassWithRoom(
       [&] { return Pass(tracer::LaunchKind::kGraph, stream, call, [](Submission&) {}); });
 }
 
 CUresult Copy(std::span<const Transfer> transfers, CUstream stream, DriverCall call) noexcept {
   CountLaunch();
-  const bool is_memset = transfers.size() == 1 && transfers.front().source.address == 0;
-  CUresult result = Pass(is_memset ? tracer::LaunchKind::kMemset : tracer::LaunchKind::kCopy,
-                         stream, call, [&](Submission& submission) {
-                           for (const Transfer& transfer : transfers) {
-                             submission.AddRange(transfer.destination);
-                             submission.AddRange(transfer.source);
-                           }
-                         });
+  const auto kind = transfers.size() == 1 ? KindOf(transfers.front()) : tracer::LaunchKind::kCopy;
+  CUresult result = Pass(kind, stream, call, [&](Submission& submission) {
+    for (const Transfer& transfer : transfers) {
+      submission.AddRange(transfer.destination);
+      submission.AddRange(transfer.source);
+    }
+  });
   if (Process* process = PinnedProcess()) {
     for (const Transfer& transfer : transfers) {
       if (result != CUDA_SUCCESS) break;
@@ -135,7 +143,6 @@ CUresult BeginCapture(CUstream stream, DriverCall call) noexcept {
     process->captures().Add(stream, on_change);
     const CUresult result = ThroughGate(call);
     if (result != CUDA_SUCCESS) process->captures().Remove(stream, on_change);
-    if (result == CUDA_SUCCESS && ProcessCounters().host_bytes > 0) NoteGraphsDoNotStream();
     return result;
   });
 }

@@ -43,6 +43,13 @@ CUresult Lease::Add(const RegionMap::Entry& entry, Range extent, CUcontext user,
   return result;
 }
 
+void Lease::AddForGraph(const RegionMap::Entry& entry, Range extent) {
+  // Only an allocator's reports make memory dead.
+  if (entry.owner == nullptr || !entry.has_tensors) return;
+  const Held& held = held_.emplace_back(entry.owner, Span{entry.region.id, extent}, Keeper::kGraph);
+  entry.owner->engine().Keep(held.span, held.keeper);
+}
+
 void LeaseBook::OnDestroyed(void* bundle) {
   Attempt([&] {
     std::unique_ptr<Bundle> ended(static_cast<Bundle*>(bundle));
@@ -72,6 +79,10 @@ void LeaseBook::GiveToGraph(Lease lease, CUgraph graph) {
   Bundle* bundle = lease.empty() ? nullptr : Attach(graph, 0);
   if (bundle != nullptr) bundle->leases.push_back(std::move(lease));
   lease.NeverEnd();  // NOLINT(bugprone-use-after-move): a lease that has moved is empty.
+}
+
+void LeaseBook::KeepWithGraph(std::shared_ptr<void> anything, CUgraph graph) {
+  if (Bundle* bundle = Attach(graph, 0)) bundle->other = std::move(anything);
 }
 
 void LeaseBook::GiveToCapture(Lease lease, CUstream stream) {

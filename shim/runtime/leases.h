@@ -17,11 +17,17 @@ class Lease {
  public:
   Lease() = default;
   Lease(Lease&& other) noexcept : held_(std::exchange(other.held_, {})) {}
-  Lease& operator=(Lease&&) = delete;
+  // What it held ends with `other`.
+  Lease& operator=(Lease&& other) noexcept {
+    held_.swap(other.held_);
+    return *this;
+  }
   ~Lease();
 
   // For work in the context `user`.
   CUresult Add(const RegionMap::Entry& entry, Range extent, CUcontext user, bool doubtful = false);
+  // Only keeps tensors alive, for a graph whose launches are seen.
+  void AddForGraph(const RegionMap::Entry& entry, Range extent);
   // Leaves it all kept for as long as its regions last.
   void NeverEnd() { held_.clear(); }
   bool empty() const { return held_.empty(); }
@@ -41,6 +47,7 @@ class Lease {
 class LeaseBook {
  public:
   void GiveToGraph(Lease lease, CUgraph graph);
+  void KeepWithGraph(std::shared_ptr<void> anything, CUgraph graph);
   // To the graph that the stream is capturing.
   void GiveToCapture(Lease lease, CUstream stream) ABSL_LOCKS_EXCLUDED(mutex_);
   void GiveToTexture(Lease lease, CUcontext context, CUtexObject texture)
@@ -57,6 +64,7 @@ class LeaseBook {
     LeaseBook* book;
     cuuint64_t capture;  // 0 for a node that was added by hand.
     std::vector<Lease> leases{};
+    std::shared_ptr<void> other{};
   };
 
   // Null on failure.

@@ -284,6 +284,7 @@ std::vector<CUcontext> Process::PeersOf(CUcontext owner) const {
 
 void Process::DropDevice(CUcontext context) {
   kernels_.ForgetHandles();
+  graphs_.RemoveAll(context);
   host_buffers_.RemoveAll(context);
   std::shared_ptr<Device> dropped;
   {

@@ -15,6 +15,7 @@
 #include "shim/memory/region_map.h"
 #include "shim/runtime/captures.h"
 #include "shim/runtime/device.h"
+#include "shim/runtime/graph_table.h"
 #include "shim/runtime/kernel_table.h"
 #include "shim/runtime/leases.h"
 #include "shim/runtime/runtime.h"
@@ -40,6 +41,7 @@ class Process {
   HostBuffers& host_buffers() { return host_buffers_; }
   KernelTable& kernels() { return kernels_; }
   LeaseBook& leases() { return leases_; }
+  GraphTable& graphs() { return graphs_; }
   Captures& captures() { return captures_; }
   HostLedger& ledger() { return ledger_; }
 
@@ -96,6 +98,7 @@ class Process {
   HostBuffers host_buffers_;
   KernelTable kernels_;
   LeaseBook leases_;
+  GraphTable graphs_;
   Captures captures_;
   std::optional<RecordedRun> profile_;
   std::atomic<bool> tensors_reported_ = false;

@@ -11,7 +11,9 @@
 #include <span>
 
 #include "absl/functional/function_ref.h"
-#include "shim/memory/range.h"
+#include "shim/cuda/kernel.h"
+#include "shim/graphs/step.h"
+#include "shim/memory/transfer.h"
 
 namespace forefetch::runtime {
 
@@ -60,25 +62,11 @@ CUresult ReleasePhysical(CUmemGenericAllocationHandle handle, DriverCall call) n
 // repeated after room is made if it runs out, so it must be safe to repeat.
 CUresult WithRoom(DriverCall call) noexcept;
 
-struct Launch {
-  CUfunction function;  // Or a CUkernel, which the driver accepts in its place.
-  CUstream stream;
-  void** parameters;
-  void** extra;
-  std::uint64_t blocks = 0;  // In its grid.
-};
 CUresult LaunchKernel(const Launch& launch, DriverCall call) noexcept;
-CUresult LaunchGraph(CUstream stream, DriverCall call) noexcept;
 // Forgets what is known of kernel handles, which an unloaded module frees for reuse.
 CUresult UnloadCode(DriverCall call) noexcept;
 
-// One copy or memset. An end has addresses of any kind, host or device, from its first byte to its
-// last. Its address is 0 where there is none.
-struct Transfer {
-  Range destination{};
-  Range source{};
-  bool source_is_host = false;  // As the call's name has it. The driver's word comes first.
-};
+// Copies and memsets.
 CUresult Copy(std::span<const Transfer> transfers, CUstream stream, DriverCall call) noexcept;
 
 // A call that waits for work, and so is where the program learns of an illegal access.
@@ -89,11 +77,28 @@ CUresult SynchronizeContext(DriverCall call) noexcept;
 CUresult BeginCapture(CUstream stream, DriverCall call) noexcept;
 CUresult EndCapture(CUstream stream, DriverCall call) noexcept;
 
+// Executable graphs. `flags` are those of the instantiation.
+CUresult InstantiateGraph(CUgraphExec* executable, CUgraph graph, std::uint64_t flags,
+                          DriverCall call) noexcept;
+CUresult LaunchGraph(CUgraphExec executable, CUstream stream, DriverCall call) noexcept;
+CUresult UploadGraph(CUgraphExec executable, DriverCall call) noexcept;
+// Gives the executable the parameters of `graph`, or with a `child` only that node.
+CUresult UpdateGraph(CUgraphExec executable, CUgraphNode child, CUgraph graph,
+                     DriverCall call) noexcept;
+CUresult ChangeNode(CUgraphExec executable, CUgraphNode node, const graphs::Parameters& parameters,
+                    DriverCall call) noexcept;
+CUresult EnableNode(CUgraphExec executable, CUgraphNode node, bool enabled,
+                    DriverCall call) noexcept;
+CUresult DestroyGraph(CUgraphExec executable, DriverCall call) noexcept;
+// The driver tells a conditional node's bodies only as it makes the node.
+void NoteBodies(CUgraph graph, CUgraphNode node, std::span<const CUgraph> bodies) noexcept;
+
 // What keeps an address. With nothing set, it is kept for as long as its region lasts.
 struct Holder {
   CUgraph graph = nullptr;
   const CUtexObject* texture = nullptr;  // Which the call fills in.
   bool call_only = false;
+  bool step = false;  // A node that is read when its graph is instantiated, and may then stream.
 };
 // Calls that keep an address where later uses cannot be seen: textures, graph nodes, peers. A size
 // of 0 gives only the start.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "shim/engines/pinned/streamer.h"
 #include "shim/runtime/escapes.h"
 #include "shim/runtime/guard.h"
 #include "tracer/cupti/clock.h"
@@ -18,7 +19,18 @@ constexpr double kUntimedNs = 1000;
 
 }  // namespace
 
-void Submission::AddArguments(const runtime::Launch& launch) {
+CUresult Explained(CUresult result) {
+  if (result != CUDA_ERROR_ILLEGAL_ADDRESS) return result;
+  const Process* process = Process::Get();
+  const Counters& counters = ProcessCounters();
+  if (process != nullptr && process->engine() == EngineKind::kPinned &&
+      counters.plans + counters.prefetches + counters.bytes_to_host > 0) {
+    pinned::ExplainIllegalAddress();
+  }
+  return result;
+}
+
+void Submission::AddArguments(const Launch& launch) {
   if (launch.function == nullptr) return;  // The driver will refuse it.
   const std::shared_ptr<const Kernel> kernel = process_.kernels().Find(launch.function);
   work_.kernel = kernel->key;
@@ -34,6 +46,21 @@ void Submission::AddArguments(const runtime::Launch& launch) {
 CUresult Submission::KeepAll(Lease& lease) const {
   for (const Mention& mention : scanner_.mentions()) {
     const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream_));
+    if (result != CUDA_SUCCESS) return result;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult Submission::KeepForGraph(Lease& lease) {
+  for (const Mention& mention : scanner_.mentions())
+    lease.AddForGraph(mention.entry, mention.extent);
+  return kind_ == tracer::LaunchKind::kKernel ? EscapeHostTables() : KeepAll(for_call_);
+}
+
+CUresult Submission::EscapeHostTables() const {
+  const SpareCaptures spare(!scanner_.host_addresses().empty());
+  for (const CUdeviceptr address : scanner_.host_addresses()) {
+    const CUresult result = runtime::EscapeHostTable(process_, address, stream_);
     if (result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;
@@ -72,7 +99,7 @@ CUresult Submission::Gather() {
     // Another context may go on using what it has really named, in work that is not examined.
     Lease for_good;
     const CUresult result =
-        (mention.doubtful ? elsewhere_ : for_good)
+        (mention.doubtful ? for_call_ : for_good)
             .Add(mention.entry, mention.extent, ContextOf(stream_), mention.doubtful);
     if (result != CUDA_SUCCESS) return result;
     for_good.NeverEnd();
@@ -111,21 +138,9 @@ void Submission::ConsultPolicy() {
   for (std::size_t i = 0; i < plannable; ++i) accesses_[i].next_use = needs_[i].next_use;
 }
 
-CUresult Submission::Begin() {
-  const SpareCaptures spare;
-  process_.leases().Collect();
-  for (const CUdeviceptr address : scanner_.host_addresses()) {
-    const CUresult result = runtime::EscapeHostTable(process_, address, stream_);
-    if (result != CUDA_SUCCESS) return result;
-  }
-  if (Gate().Has(LaunchGate::kCapturing) && IsCapturing(stream_).value_or(true)) {
-    Lease lease;
-    const CUresult result = KeepAll(lease);
-    if (result == CUDA_SUCCESS) process_.leases().GiveToCapture(std::move(lease), stream_);
-    return result;
-  }
-
-  const std::uint64_t began_ns = tracer::Now();
+CUresult Submission::Examine() {
+  if (std::exchange(examined_, true)) return CUDA_SUCCESS;
+  if (const CUresult result = EscapeHostTables(); result != CUDA_SUCCESS) return result;
   device_ = process_.FindCurrentDevice();
   // Unlike a kernel, a copy may be given another context's stream.
   if (device_ != nullptr && kind_ != tracer::LaunchKind::kKernel &&
@@ -134,6 +149,19 @@ CUresult Submission::Begin() {
   }
   if (const CUresult result = Gather(); result != CUDA_SUCCESS) return result;
   NoteScales();
+  return CUDA_SUCCESS;
+}
+
+Readiness Submission::readiness() const {
+  return device_ != nullptr ? device_->engine().Assess(accesses_) : Readiness::kSettled;
+}
+
+CUresult Submission::Begin(bool deferred) {
+  const SpareCaptures spare;
+  process_.leases().Collect();
+  const std::uint64_t began_ns = tracer::Now();
+  if (const CUresult result = Examine(); result != CUDA_SUCCESS) return result;
+  work_.deferred = deferred;
   work_.tick = static_cast<Tick>(process_.next_launch());
   if (device_ != nullptr && !process_.options().no_replay) ConsultPolicy();
   work_.index = process_.NewLaunchIndex();
@@ -144,7 +172,7 @@ CUresult Submission::Begin() {
     if (const CUresult result = device_->engine().Acquire(work_); result != CUDA_SUCCESS)
       return result;
     acquired_ = true;
-    if (shape_ != 0) began_ = device_->timer().Begin(shape_, stream_);
+    if (shape_ != 0 && !deferred) began_ = device_->timer().Begin(shape_, stream_);
   }
   const std::uint64_t stall_ns = Minus(tracer::Now(), began_ns);
   ProcessCounters().stall_ns += stall_ns;

@@ -32,6 +32,7 @@ ORDER = [
     "shim/engines/pinned/movers",
     "shim/engines/pinned",
     "shim/engines/managed",
+    "shim/graphs",
     "shim/runtime",
     "shim/hooks",
     "shim/api",

@@ -52,6 +52,7 @@ class ManagedEngine final : public DeviceEngine {
   // Replay: managed_replay.cpp.
   CUresult Acquire(const Work& work) override;
   void Release(const Work& work) override;
+  Readiness Assess(std::span<const Access> accesses) override;
   void Direct(const Directions& directions) override;
 
  private:

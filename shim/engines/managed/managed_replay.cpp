@@ -39,7 +39,10 @@ void ManagedEngine::Direct(const Directions& directions) {
   improvised_ = !directions.new_plan && (improvised_ || directions.improvised);
   if (directions.new_plan) table_.ForEach([](Segment& segment) { segment.planned = false; });
   for (const Directions::Placed& placed : directions.placed) {
-    for (Segment* segment : table_.In(placed.span)) segment->planned = !improvised_;
+    for (Segment* segment : table_.In(placed.span)) {
+      segment->planned = !improvised_;
+      segment->streamed = placed.placement != Placement::kResident;
+    }
   }
   if (directions.new_plan || (directions.improvised && !planned_)) Arrange(directions);
   if (!replaying()) return;
@@ -259,6 +262,21 @@ std::vector<Ticket> ManagedEngine::Prepare(const Work& work) {
     if (!improvised_) tickets.push_back(arrivals_.front().ticket);
   }
   return tickets;
+}
+
+Readiness ManagedEngine::Assess(std::span<const Access> accesses) {
+  const absl::MutexLock lock(&mutex_);
+  Readiness readiness = Readiness::kSettled;
+  if (!pressure_.on()) return readiness;
+  for (const Access& access : accesses) {
+    for (const Segment* segment : table_.In(access.span)) {
+      // Only the faults of a kernel that is launched by itself show what it reads of a vague one.
+      if (segment->whereabouts() != Whereabouts::kCard || segment->vague())
+        return Readiness::kAbsent;
+      if (segment->streamed || segment->arrival.valid()) readiness = Readiness::kPassing;
+    }
+  }
+  return readiness;
 }
 
 CUresult ManagedEngine::Acquire(const Work& work) {

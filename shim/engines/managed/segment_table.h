@@ -32,6 +32,7 @@ class Segment {
   Outlook outlook;
   Mentions mentions;
   bool planned = false;
+  bool streamed = false;
   Ticket arrival;      // Of a prefetch that no launch has waited for yet.
   Ticket departure;    // Of an eviction that no fetch has waited for yet.
   Ticket latest_move;  // Of either kind.

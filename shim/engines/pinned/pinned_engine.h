@@ -36,6 +36,8 @@ class PinnedEngine final : public DeviceEngine {
   CUresult Acquire(const Work& work) override;
   void Release(const Work& work) override;
   bool AwaitsLaunch() const override;
+  Readiness Assess(std::span<const Access> accesses) override;
+  std::uint64_t Remappings(Span span) const override;
   CUresult Keep(Span span, Keeper keeper) override;
   void LetGo(Span span, Keeper keeper) override;
 

@@ -40,7 +40,7 @@ CUresult PinnedEngine::Acquire(const Work& work) {
     for (const SmallAccess& small : work.small_accesses)
       table_.Witness(work, search_.BufferAt(small));
   }
-  if (MayMove()) promoter_.BeforeLaunch(work);
+  if (MayMove() && !work.deferred) promoter_.BeforeLaunch(work);
   lease.HandOver();
   pace_.Leave(static_cast<std::int64_t>(tracer::Now()));
   return CUDA_SUCCESS;
@@ -60,6 +60,25 @@ void PinnedEngine::Release(const Work& work) {
 
 bool PinnedEngine::AwaitsLaunch() const {
   return table_.any_unbacked() || follows_up_.load(std::memory_order_relaxed);
+}
+
+Readiness PinnedEngine::Assess(std::span<const Access> accesses) {
+  const absl::MutexLock lock(&table_.mutex);
+  bool awaited = table_.any_in_grace() || promoter_.measuring();
+  for (const Access& access : accesses) {
+    for (const Segment* segment : table_.In(access.span)) {
+      if (segment->state != State::kResident || segment->evicting) return Readiness::kAbsent;
+      awaited |= segment->offloaded();
+    }
+  }
+  return awaited ? Readiness::kPassing : Readiness::kSettled;
+}
+
+std::uint64_t PinnedEngine::Remappings(Span span) const {
+  const absl::MutexLock lock(&table_.mutex);
+  std::uint64_t count = 0;
+  for (const Segment* segment : table_.In(span)) count += segment->moves;
+  return count;
 }
 
 CUresult PinnedEngine::Secure(const Segment& segment, const Work& work) {
@@ -94,6 +113,10 @@ void PinnedEngine::NoteBulky(const Segment& segment) {
 CUresult PinnedEngine::Keep(Span span, Keeper keeper) {
   const absl::MutexLock lock(&table_.mutex);
   if (table_.Keep(span, keeper)) ++ProcessCounters().escapes;
+  if (keeper == Keeper::kGraph) {
+    if (!table_.unbacked().empty() && !fixed_placement_) Press();
+    return CUDA_SUCCESS;
+  }
   SegmentTable::Lease lease(table_);
   lease.Reserve(span, std::nullopt);
   return lease.Pin([&](const Segment& segment) {

@@ -7,7 +7,7 @@
 namespace forefetch::hooks {
 namespace {
 
-auto Fields(const runtime::Transfer& transfer) {
+auto Fields(const Transfer& transfer) {
   return std::tuple(transfer.destination, transfer.source, transfer.source_is_host);
 }
 

@@ -41,7 +41,8 @@ bool SegmentTable::Keep(Span span, Keeper keeper) {
   for (const Segment* segment : In(span)) {
     Edit(*segment, [&](Segment& own) {
       own.vitals.Keep(keeper);
-      if (keeper != Keeper::kPerhapsAnother) first |= !std::exchange(own.escaped, true);
+      if (keeper != Keeper::kPerhapsAnother && keeper != Keeper::kGraph)
+        first |= !std::exchange(own.escaped, true);
     });
   }
   return first;
@@ -76,7 +77,7 @@ void SegmentTable::Lease::Reserve(Span span, std::optional<Tick> next_use) {
   for (const Segment* segment : table_.In(span)) {
     segments_.push_back(segment);
     ++Own(*segment).waiters;
-    if (segment->vitals.died()) table_.Edit(*segment, [](Segment& own) { own.vitals.Live(); });
+    if (segment->vitals.revivable()) table_.Edit(*segment, [](Segment& own) { own.vitals.Live(); });
     table_.CancelEviction(*segment);
     if (next_use) Own(*segment).outlook.Used(table_.now_, *next_use);
   }
@@ -130,7 +131,7 @@ void SegmentTable::EndLaunch(const Work& work) {
       for (const Segment* segment : In(access.span)) {
         --Own(*segment).pins;
         // Another thread's free came while this launch was on its way to the driver.
-        if (segment->vitals.died()) Edit(*segment, [](Segment& own) { own.vitals.Live(); });
+        if (segment->vitals.revivable()) Edit(*segment, [](Segment& own) { own.vitals.Live(); });
       }
     }
   };

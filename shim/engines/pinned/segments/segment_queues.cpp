@@ -53,7 +53,8 @@ void SegmentTable::Follow(const Segment& segment, Move::Kind kind, Tick due) {
 }
 
 bool SegmentTable::PastGrace(const Segment& segment) const {
-  return segment.mentions.Behind(grace_, now_ - kQuietGrace);
+  // A slice of a graph has its ticks before it reaches the driver.
+  return segment.mentions.Behind(grace_, issued_before_ - kQuietGrace);
 }
 
 const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> eligible,

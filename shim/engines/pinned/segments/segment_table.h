@@ -191,6 +191,7 @@ class SegmentTable {
   void DemandFetch(const Segment& segment, Tick launch, bool missed) FOREFETCH_LOCKED;
   void CancelFetch(const Segment& segment) FOREFETCH_LOCKED;
   void CancelRequests() FOREFETCH_LOCKED;
+  bool any_in_grace() const FOREFETCH_LOCKED { return !in_grace_.empty(); }
   // Past their grace, in the order in which they were asked to leave.
   const std::deque<const Segment*>& evictions() const FOREFETCH_LOCKED { return fenced_; }
   // Null if there is none, or it must wait.

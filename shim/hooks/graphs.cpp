@@ -1,0 +1,74 @@
+#include "shim/hooks/graphs.h"
+
+#include <array>
+
+namespace forefetch::hooks {
+namespace {
+
+CUDA_KERNEL_NODE_PARAMS_v2 Convert(const auto& from) {
+  CUDA_KERNEL_NODE_PARAMS_v2 to{
+      from.func,      from.gridDimX,  from.gridDimY,       from.gridDimZ,     from.blockDimX,
+      from.blockDimY, from.blockDimZ, from.sharedMemBytes, from.kernelParams, from.extra};
+  if constexpr (requires { from.kern; }) {
+    to.kern = from.kern;
+    to.ctx = from.ctx;
+  }
+  return to;
+}
+
+}  // namespace
+
+graphs::Parameters Decode(const CUDA_KERNEL_NODE_PARAMS_v1& kernel) { return Convert(kernel); }
+
+graphs::Parameters Decode(const CUgraphNodeParams& node) {
+  switch (node.type) {
+    case CU_GRAPH_NODE_TYPE_KERNEL:
+      return Convert(node.kernel);
+    case CU_GRAPH_NODE_TYPE_MEMCPY:
+      return node.memcpy.copyParams;
+    case CU_GRAPH_NODE_TYPE_MEMSET: {
+      const CUDA_MEMSET_NODE_PARAMS_v2& fill = node.memset;
+      return CUDA_MEMSET_NODE_PARAMS{fill.dst,         fill.pitch, fill.value,
+                                     fill.elementSize, fill.width, fill.height};
+    }
+    case CU_GRAPH_NODE_TYPE_HOST:
+      return CUDA_HOST_NODE_PARAMS{node.host.fn, node.host.userData};
+    case CU_GRAPH_NODE_TYPE_EVENT_RECORD:
+      return graphs::Record{node.eventRecord.event};
+    case CU_GRAPH_NODE_TYPE_WAIT_EVENT:
+      return graphs::Wait{node.eventWait.event};
+    default:
+      return {};
+  }
+}
+
+CUresult Give(const Call& call, CUgraph graph, const graphs::Parameters& parameters) {
+  const runtime::Holder holder{.graph = graph, .step = true};
+  if (const auto* kernel = std::get_if<CUDA_KERNEL_NODE_PARAMS_v2>(&parameters))
+    return runtime::EscapeArguments(graphs::ToLaunch(*kernel, call.default_stream), holder,
+                                    call.driver);
+  const std::optional<Transfer> transfer = graphs::TransferOf(parameters);
+  if (!transfer) return call.driver();
+  return runtime::Escape(std::array{transfer->destination, transfer->source}, holder, call.driver);
+}
+
+CUresult GiveTo(const Call& call, CUgraph graph, const CUDA_BATCH_MEM_OP_NODE_PARAMS& batch) {
+  return Escape({call.driver, call.default_stream, {.graph = graph}}, batch);
+}
+
+CUresult GiveTo(const Call& call, CUgraph graph, const CUgraphNodeParams& node) {
+  if (node.type != CU_GRAPH_NODE_TYPE_BATCH_MEM_OP) return Give(call, graph, Decode(node));
+  return EscapeOperations({call.driver, call.default_stream, {.graph = graph}},
+                          node.memOp.paramArray, node.memOp.count);
+}
+
+CUresult ChangeAnyNode(const Call& call, CUgraphExec executable, CUgraphNode node,
+                       const CUgraphNodeParams* parameters) {
+  if (parameters != nullptr && parameters->type == CU_GRAPH_NODE_TYPE_GRAPH)
+    return ChangeChild(call, executable, node, parameters->graph.graph);
+  if (parameters != nullptr && parameters->type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP)
+    return GiveTo(call, nullptr, *parameters);
+  return ChangeNode(call, executable, node, parameters);
+}
+
+}  // namespace forefetch::hooks

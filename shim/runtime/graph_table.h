@@ -1,0 +1,40 @@
+// The process's executable graphs, and the bodies of its conditional nodes.
+#pragma once
+
+#include <cuda.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+
+namespace forefetch {
+
+class GraphProgram;
+
+// Thread-safe.
+class GraphTable {
+ public:
+  void Add(CUgraphExec executable, std::shared_ptr<GraphProgram> program)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<GraphProgram> Find(CUgraphExec executable) const ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<GraphProgram> Take(CUgraphExec executable) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Call it while the context still exists.
+  void RemoveAll(CUcontext context) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // They are remembered for as long as the result is kept.
+  std::shared_ptr<void> AddBodies(CUgraphNode node, std::span<const CUgraph> bodies)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  std::optional<std::vector<CUgraph>> BodiesOf(CUgraphNode node) const ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  mutable absl::Mutex mutex_;
+  absl::flat_hash_map<CUgraphExec, std::shared_ptr<GraphProgram>> programs_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<CUgraphNode, std::weak_ptr<std::vector<CUgraph>>> bodies_
+      ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace forefetch
