@@ -63,6 +63,20 @@ def test_every_byte_of_every_tensor_matches(sim, engine, env, seed):
         assert result.summary["bytes_discarded"] > 0
 
 
+@pytest.mark.parametrize(("engine", "env"), MODES)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_byte_matches_after_graphs(sim, engine, env, seed):
+    flags = ("--graphs", 1, "--tensors", seed % 2, "--threads", 1 + (seed % 4 == 0))
+    timing = {"SIMGPU_SEED": seed if seed % 3 else 0}
+    command = program(seed + 4000, *flags)
+    result = same_as_large_card(sim, engine, *command, env={**CAN_DISCARD, **timing, **env})
+    assert result.summary["graph_launches"] > 0
+    assert result.summary["graphs_leased"] == 0
+    assert result.summary["peak_host_bytes"] > 0
+    if env != NO_STREAM:
+        assert result.summary["graphs_cut"] > 0
+
+
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_every_byte_of_packed_weights_matches(sim, seed):
     """Whether a program's weights are packed depends on its loops, so each seed tries until so."""

@@ -56,6 +56,32 @@ def test_conformance(sim, seed):
     assert result.stats["illegal_accesses"] == 1
 
 
+def test_a_seed_shuffles_the_branches_of_a_graph(scenario):
+    def child():
+        gpu = Gpu()
+        first, second = gpu.stream(), gpu.stream()
+        event, address = gpu.out("cuEventCreate", 2), gpu.out("cuMemAlloc_v2", 8)
+        graph = c_uint64()
+        gpu("cuStreamBeginCapture_v2", first, 0)
+        for one, other in ((first, second), (second, first)):
+            gpu("cuEventRecord", event, one)
+            gpu("cuStreamWaitEvent", other, event, 0)
+            if one == first:
+                gpu("cuMemsetD8Async", address, 1, 8, first)
+                gpu("cuMemsetD8Async", address, 2, 8, second)
+        gpu("cuStreamEndCapture", first, byref(graph))
+        executable = gpu.out("cuGraphInstantiateWithFlags", graph, 0)
+        winners = set()
+        for _ in range(32):
+            gpu("cuGraphLaunch", executable, first)
+            gpu("cuCtxSynchronize")
+            winners.add(gpu.byte(address))
+        return sorted(winners)
+
+    assert len(scenario(child)) == 1
+    assert scenario(child, seed=1) == [1, 2]
+
+
 @pytest.mark.parametrize("early", [0, 1])
 def test_graphs_bind_copies_and_memsets_early(sim, early):
     output = sim.plain("conformance", "--risky", 1, env={"SIMGPU_EARLY_BINDING": early}).stdout

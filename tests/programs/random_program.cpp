@@ -3,13 +3,16 @@
 //
 // The program moves between phases, each a loop, and now and then does something out of turn. With
 // --tensors, its memory comes from the stand-in for PyTorch's allocator. With --weights, most of
-// it is of a kind that packs, and it is written less often.
+// it is of a kind that packs, and it is written less often. With --graphs, its loops are mostly
+// launches of made-up graphs, which it changes now and then.
 #include <array>
+#include <deque>
 #include <functional>
 #include <future>
 #include <random>
 #include <thread>
 
+#include "tests/programs/random_graph.h"
 #include "tests/programs/tensors.h"
 #include "tests/programs/weights.h"
 
@@ -24,6 +27,7 @@ struct Shape {
   bool late_pointers;
   bool tensors;
   bool weights;
+  bool graphs;
 };
 
 class Program {
@@ -52,6 +56,7 @@ class Program {
         }
       }
     }
+    graphs_.clear();
     for (Slot& slot : slots_) Destroy(slot);
     Destroy(sum_);
     return output_;
@@ -63,6 +68,12 @@ class Program {
     Buffer buffer;
     std::size_t stream = 0;       // The last to use it.
     cudaStream_t home = nullptr;  // The one that it was allocated for.
+  };
+
+  struct Graph {
+    explicit Graph(std::uint64_t seed) : made(seed) {}
+    RandomGraph made;
+    std::vector<Slot*> slots;
   };
 
   std::size_t Draw(std::size_t bound) { return random_() % bound; }
@@ -138,6 +149,11 @@ class Program {
     if (&slot == stored_target_) stored_target_ = nullptr;
     if (std::ranges::count(graph_slots_, &slot) > 0) DestroyGraph();
     Create(slot, Chance(2) ? slot.buffer.bytes() : DrawSize());
+    for (Graph& graph : graphs_) {
+      if (std::ranges::count(graph.slots, &slot) == 0) continue;
+      if (Chance(2)) graph.made.Destroy();
+      Bind(graph);
+    }
   }
 
   void Read(Slot& slot, std::size_t stream) {
@@ -190,6 +206,33 @@ class Program {
     Ok(cudaStreamDestroy(stream));
   }
 
+  static void Bind(Graph& graph) {
+    std::vector<Buffer> buffers;
+    buffers.reserve(graph.slots.size());
+    for (const Slot* slot : graph.slots) buffers.push_back(slot->buffer);
+    graph.made.Bind(std::move(buffers));
+  }
+
+  Step DrawGraphLaunch() {
+    Graph& graph = graphs_.emplace_back(random_());
+    graph.slots = {&sum_, &slots_.front()};
+    const std::size_t spared = 2 + Draw(8);
+    for (Slot& slot : std::span(slots_).subspan(1)) {
+      if (!Chance(spared)) graph.slots.push_back(&slot);
+    }
+    return [this, &graph, usual = DrawStream()] {
+      const std::size_t stream = Chance(6) ? DrawStream() : usual;
+      if (!graph.made.exists()) Bind(graph);
+      for (Slot* slot : graph.slots) Use(*slot, stream);
+      graph.made.Launch(streams_[stream]);
+      if (Chance(3)) graph.made.ChangeNode();
+      if (Chance(16)) graph.made.Destroy();
+      if (!Chance(10)) return;
+      std::swap(graph.slots.back(), graph.slots[Draw(graph.slots.size())]);
+      Bind(graph);
+    };
+  }
+
   Step DrawStep(Slot& slot, std::size_t stream) {
     Slot& other = DrawSlot();
     switch (Draw(shape_.weights ? 32 : 16)) {
@@ -223,11 +266,15 @@ class Program {
     std::vector<Step> loop;
     const bool one_stream = Chance(2);
     for (Slot& slot : slots_) {
-      if (Chance(12)) continue;
+      if (shape_.graphs ? !Chance(3) : Chance(12)) continue;
       for (std::size_t uses = Chance(6) ? 2 : 1; uses > 0; --uses) {
         const auto at = static_cast<std::ptrdiff_t>(Draw(loop.size() + 1));
         loop.insert(loop.begin() + at, DrawStep(slot, one_stream ? 0 : DrawStream()));
       }
+    }
+    for (std::size_t graphs = shape_.graphs ? 1 + Draw(2) : 0; graphs > 0; --graphs) {
+      const auto at = static_cast<std::ptrdiff_t>(Draw(loop.size() + 1));
+      loop.insert(loop.begin() + at, DrawGraphLaunch());
     }
     loop.emplace_back([this, stream = DrawStream()] {
       FollowPointer(uploaded_, uploaded_target_, stream);
@@ -309,6 +356,7 @@ class Program {
   Slot* uploaded_target_ = nullptr;
   cudaGraphExec_t graph_ = nullptr;
   std::array<Slot*, 2> graph_slots_{};
+  std::deque<Graph> graphs_;
   std::vector<Word> output_;
 };
 
@@ -324,6 +372,7 @@ int main(int argc, char** argv) {
   std::uint64_t late = 0;
   std::uint64_t tensors = 0;
   std::uint64_t weights = 0;
+  std::uint64_t graphs = 0;
   simgpu::ParseFlags({argv + 1, argv + argc},
                      {{"--seed", &seed, 0},
                       {"--size", &size, kMiB},
@@ -331,23 +380,24 @@ int main(int argc, char** argv) {
                       {"--threads", &threads, 1},
                       {"--late-pointers", &late, 0},
                       {"--tensors", &tensors, 0},
-                      {"--weights", &weights, 0}},
+                      {"--weights", &weights, 0},
+                      {"--graphs", &graphs, 0}},
                      "[--seed N] [--size SIZE] [--visits N] [--threads N] [--late-pointers 1] "
-                     "[--tensors 1] [--weights 1]");
+                     "[--tensors 1] [--weights 1] [--graphs 1]");
   std::vector<std::future<std::vector<sample::Word>>> others;
   for (std::uint64_t i = 1; i < threads; ++i) {
     std::packaged_task task([=] {
-      return sample::Program(seed + (i << 32U),
-                             {size / 8, 4, visits, false, false, tensors != 0, weights != 0})
+      return sample::Program(seed + (i << 32U), {size / 8, 4, visits, false, false, tensors != 0,
+                                                 weights != 0, graphs != 0})
           .Run();
     });
     others.push_back(task.get_future());
     // An error exits from wherever it is met, which would leave a finished thread unjoined.
     std::thread(std::move(task)).detach();
   }
-  std::vector output =
-      sample::Program(seed, {size, 18, visits, threads == 1, late != 0, tensors != 0, weights != 0})
-          .Run();
+  std::vector output = sample::Program(seed, {size, 18, visits, threads == 1, late != 0,
+                                              tensors != 0, weights != 0, graphs != 0})
+                           .Run();
   for (auto& other : others) std::ranges::copy(other.get(), std::back_inserter(output));
   for (const sample::Word word : output) sample::Print(word);
   if (tensors != 0) sample::Finish();
