@@ -95,7 +95,7 @@ GRAPHS_AND_RUNTIMES = {
     "compiled-decode": Workload(24, 0.75, timeout=150, rehearsed_steps=24, warms_up=True),
     "llama-cpp-prompt": _llama_cpp(10, 1.3, "llama:prompt"),
     "llama-cpp-token": _llama_cpp(24, 1.15, "llama:token"),
-    "jax": Workload(14, 1.25, timeout=60, runtime=_JAX, program="jax_transformer:forward"),
+    "jax": Workload(14, 1.25, timeout=90, runtime=_JAX, program="jax_transformer:forward"),
     "captured-fits": Workload(100, 1.02, budgeted=False, warms_up=True),
 }
 WORKLOADS = {

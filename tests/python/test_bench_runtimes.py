@@ -22,7 +22,7 @@ def page(*rows):
     return runtime_tables.blocks(results(*rows))["runtimes"]
 
 
-def test_only_the_devices_buffers_count_and_each_only_once():
+def test_only_the_devices_buffers_count_and_the_compute_buffer_only_once():
     log = """
 load_tensors:   CPU_Mapped model buffer size =   532.31 MiB
 load_tensors:        CUDA0 model buffer size =  5000.50 MiB

@@ -113,7 +113,7 @@ def test_under_the_gpu_script_another_build_is_checked_too(sim):
     assert "can use managed memory" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["stopped", "cupti", "allocator"])
+@pytest.mark.parametrize("name", ["stopped", "cupti", "allocator", "captured"])
 def test_fresh_pairs_alternate_once_both_are_warm(sim, bench, name):
     bench("--only", "none", "--paired", name)
     case = paired.CASES[name]

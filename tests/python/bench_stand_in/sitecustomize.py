@@ -83,6 +83,7 @@ sys.modules["bench.workloads"] = SimpleNamespace(
     __path__=[os.path.join(os.environ["CHECKOUT"], "bench/workloads")],
     WORKLOADS={
         "fits": _workload,
+        "captured-fits": _workload,
         "decode": _large,
         "train": _workload,
         "pretrained": _load,
