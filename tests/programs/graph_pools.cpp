@@ -47,6 +47,7 @@ void SharedPool() {
   const Model model = ModelOfTensors(12, 10 * kMiB);
   const std::span layers(model.layers);
   std::vector<CUgraphExec> graphs;
+  graphs.reserve(3);
   Buffer carried;
   for (std::size_t i = 0; i < 3; ++i) {
     graphs.push_back(CaptureInPool(model.stream, [&] {

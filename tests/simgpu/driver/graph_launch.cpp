@@ -128,6 +128,7 @@ class GraphLaunch {
     std::unordered_map<const Node*, Point> ends;
     for (const Node* node : graph.Sorted()) {
       std::vector<Point> after;
+      after.reserve(node->dependencies.size());
       for (const Edge& edge : node->dependencies) after.push_back(ends[edge.from]);
       if (after.empty()) after.push_back(start);
       ends[node] = Issue(*node, after);
