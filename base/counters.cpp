@@ -62,6 +62,12 @@ void AddNote(std::string_view text) {
   }
 }
 
+void RemoveNote(std::string_view text) {
+  SharedRemarks& shared = Shared();
+  const ForkSafeLock lock(&remarks_mutex);
+  std::erase(shared.remarks.notes, text);
+}
+
 Remarks ProcessRemarks() {
   const SharedRemarks& shared = Shared();
   const ForkSafeLock lock(&remarks_mutex);

@@ -89,6 +89,7 @@ struct Remarks {
 void SetEngine(std::string_view name, std::string_view reason);
 // Adds a sentence to the summary, unless it is there already. The first 32 are kept.
 void AddNote(std::string_view text);
+void RemoveNote(std::string_view text);
 Remarks ProcessRemarks();
 
 // The counters and remarks as one JSON object.

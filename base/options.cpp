@@ -65,6 +65,8 @@ absl::Status Into(const Option& option, std::string_view text, Options& options)
     return Store(field, ParseBytes(text));
   } else if constexpr (std::is_same_v<Field, std::optional<SizeSetting>>) {
     return Store(field, ParseBudget(text));
+  } else if constexpr (std::is_same_v<Field, std::optional<ReportMemory>>) {
+    return Store(field.emplace(), ParseChoice(text, option.value));
   } else if constexpr (std::is_enum_v<Field>) {
     return Store(field, ParseChoice(text, option.value));
   } else if constexpr (std::is_same_v<Field, std::vector<std::string>>) {
@@ -108,7 +110,8 @@ constexpr auto kOptions = std::to_array<Option>({
     {"exclude", "LIB[,LIB]", Into<&Options::exclude>,
      "Leave to the driver the allocations made by libraries whose file name contains LIB."},
     {"report-memory", "card|budget", Into<&Options::report_memory>,
-     "What memory queries tell the program: the card's own size, or all that it may allocate."},
+     "What memory queries tell the program: the card's own size, or all that it may allocate. "
+     "Default: card, except where JAX sizes its pool."},
     {"far-only", "", Into<&Options::far_only>,
      "Pinned engine: fix each allocation's place when it is made, and never move it."},
     {"read-mostly", "", Into<&Options::read_mostly>,

@@ -31,7 +31,7 @@ struct Options {
   bool observe = false;
   Bytes min_size = 0;
   std::vector<std::string> exclude;
-  ReportMemory report_memory = ReportMemory::kCard;
+  std::optional<ReportMemory> report_memory;
   bool far_only = false;
   bool read_mostly = false;
   ManagedPolicy managed_policy = ManagedPolicy::kPlan;

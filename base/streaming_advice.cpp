@@ -1,29 +1,32 @@
 #include "base/streaming_advice.h"
 
-#include "absl/strings/str_cat.h"
+#include <atomic>
+
 #include "base/counters.h"
 
 namespace forefetch {
 namespace {
 
-// JAX's other allocators take a few huge blocks, or map their memory themselves.
-constexpr const char* kJaxSettings =
-    "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false";
+constexpr const char* kOversized =
+    "an allocation or tensor of over a third of the GPU budget was placed, not streamed";
+
+constinit std::atomic<bool> oversized_noted = false;
 
 }  // namespace
 
 void NoteOversizedDoNotStream() {
-  AddNote(absl::StrCat(
-      "an allocation or tensor of over a third of the GPU budget was placed, not streamed; if it "
-      "is JAX's pool, ",
-      kJaxSettings, " gives each array its own"));
+  if (!oversized_noted.exchange(true)) AddNote(kOversized);
+}
+
+void WithdrawOversizedNote() {
+  RemoveNote(kOversized);
+  oversized_noted = false;
 }
 
 void NoteOwnMappingsDoNotStream() {
-  AddNote(absl::StrCat(
-      "memory that the program maps itself was placed, not streamed; to let it stream, set "
-      "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False with PyTorch, or ",
-      kJaxSettings, " with JAX"));
+  AddNote(
+      "memory that the program maps itself was placed, not streamed: PyTorch does that with "
+      "expandable segments, and JAX with several GPUs or an allocator other than its default");
 }
 
 }  // namespace forefetch

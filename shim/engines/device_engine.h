@@ -96,7 +96,7 @@ struct Findings {
 // Who uses memory under a lease that outlives its call.
 enum class Keeper : std::uint8_t {
   kThisContext,
-  kAnotherContext,  // No drain of this context covers its work.
+  kAnotherContext,  // Not even a drain moves it. The ends of an uncut graph's copies count too.
   kPerhapsAnother,  // A word in that context's launch that is probably no pointer.
   kGraph,           // Its launches are seen, so the memory only has to live, and may stream.
 };
@@ -121,6 +121,8 @@ class DeviceEngine {
   // Fills in the address. Out of memory means that host memory is spent too. If `may_defer`, the
   // region may be dropped before any launch, and what does not fit the card need not be backed yet.
   virtual CUresult Allocate(Region& region, bool may_defer) = 0;
+  // The same for a region that holds nothing until its parts are revived.
+  virtual CUresult AllocateDead(Region& region) = 0;
   // Warns of the limit that refuses this request, if the host ledger alone does not show it.
   virtual void ExplainRefusal(Bytes request) const = 0;
   // The GPU has finished with it.

@@ -1,5 +1,5 @@
-// Our dlsym, which hands out hooks in place of the driver's and NCCL's functions and is otherwise
-// glibc's.
+// Our dlsym, which hands out hooks in place of the functions of the driver, NCCL and JAX's plugin,
+// and is otherwise glibc's.
 //
 // glibc reads its return address to learn who is asking, which decides what RTLD_NEXT and
 // RTLD_DEFAULT mean. So the entry point is assembly: it asks ForefetchRouteDlsym what to do, then
@@ -16,6 +16,7 @@
 #include "base/real_dlsym.h"
 #include "shim/hooks/hook_table.h"
 #include "shim/hooks/nccl.h"
+#include "shim/hooks/pjrt.h"
 #include "shim/hooks/real_function.h"
 
 namespace forefetch::hooks {
@@ -28,7 +29,7 @@ struct Route {
 
 namespace {
 
-// Spelt out, because sanitizers intercept strncmp. Both libraries put a capital after the prefix.
+// Spelt out, because sanitizers intercept strncmp. Each library puts a capital after the prefix.
 bool HasPrefix(const char* symbol, const char* prefix) {
   for (; *prefix != '\0'; ++symbol, ++prefix) {
     if (*symbol != *prefix) return false;
@@ -95,12 +96,23 @@ Route RouteNccl(const Question& question) {
       [&](void* found) { return hook->Bind(found); });
 }
 
+// The plugin is loaded by itself, and asked by its handle.
+Route RoutePjrt(const Question& question) {
+  if (std::strcmp(question.symbol, kPjrtEntry) != 0 || question.handle == RTLD_DEFAULT ||
+      question.handle == RTLD_NEXT) {
+    return Unchanged();
+  }
+  void* hook = BindPjrt(RealDlsym()(question.handle, question.symbol));
+  return hook != nullptr ? Route{.answer = hook} : Unchanged();
+}
+
 }  // namespace
 
 extern "C" [[gnu::used]] Route ForefetchRouteDlsym(void* handle, const char* symbol,
                                                    const void* caller) {
   if (symbol == nullptr) return Unchanged();
   if (HasPrefix(symbol, "cu")) return RouteDriver({handle, symbol, caller});
+  if (HasPrefix(symbol, "GetPjrt")) return RoutePjrt({handle, symbol, caller});
   return HasPrefix(symbol, "nccl") ? RouteNccl({handle, symbol, caller}) : Unchanged();
 }
 

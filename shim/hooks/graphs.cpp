@@ -62,6 +62,32 @@ CUresult GiveTo(const Call& call, CUgraph graph, const CUgraphNodeParams& node) 
                           node.memOp.paramArray, node.memOp.count);
 }
 
+CUresult UpdateGraph(const Call& call, CUgraphExec executable, CUgraph graph, CUgraphNode* culprit,
+                     CUgraphExecUpdateResult* reason) {
+  return runtime::UpdateGraph(executable, nullptr, graph, call.driver, [&](CUresult result) {
+    if (result != CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE || reason == nullptr ||
+        *reason != CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED) {
+      return false;
+    }
+    *reason = CU_GRAPH_EXEC_UPDATE_SUCCESS;
+    if (culprit != nullptr) *culprit = nullptr;
+    return true;
+  });
+}
+
+CUresult UpdateGraph(const Call& call, CUgraphExec executable, CUgraph graph,
+                     CUgraphExecUpdateResultInfo* report) {
+  if (report == nullptr) return UpdateGraph(call, executable, graph, nullptr, nullptr);
+  return UpdateGraph(call, executable, graph, &report->errorNode, &report->result);
+}
+
+CUresult ChangeChild(const Call& call, CUgraphExec executable, CUgraphNode node, CUgraph child) {
+  if (node == nullptr) return call.driver();
+  return runtime::UpdateGraph(executable, node, child, call.driver, [](CUresult result) {
+    return result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+  });
+}
+
 CUresult ChangeAnyNode(const Call& call, CUgraphExec executable, CUgraphNode node,
                        const CUgraphNodeParams* parameters) {
   if (parameters != nullptr && parameters->type == CU_GRAPH_NODE_TYPE_GRAPH)

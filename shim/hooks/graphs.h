@@ -69,9 +69,10 @@ inline CUresult UploadGraph(const Call& call, CUgraphExec executable, CUstream /
   return runtime::UploadGraph(executable, call.driver);
 }
 
-CUresult UpdateGraph(const Call& call, CUgraphExec executable, CUgraph graph, auto... /*report*/) {
-  return runtime::UpdateGraph(executable, nullptr, graph, call.driver);
-}
+CUresult UpdateGraph(const Call& call, CUgraphExec executable, CUgraph graph, CUgraphNode* culprit,
+                     CUgraphExecUpdateResult* reason);
+CUresult UpdateGraph(const Call& call, CUgraphExec executable, CUgraph graph,
+                     CUgraphExecUpdateResultInfo* report);
 
 CUresult ChangeNode(const Call& call, CUgraphExec executable, CUgraphNode node,
                     const auto* parameters, auto... /*context*/) {
@@ -79,11 +80,7 @@ CUresult ChangeNode(const Call& call, CUgraphExec executable, CUgraphNode node,
   return runtime::ChangeNode(executable, node, Decode(*parameters), call.driver);
 }
 
-inline CUresult ChangeChild(const Call& call, CUgraphExec executable, CUgraphNode node,
-                            CUgraph child) {
-  return node == nullptr ? call.driver()
-                         : runtime::UpdateGraph(executable, node, child, call.driver);
-}
+CUresult ChangeChild(const Call& call, CUgraphExec executable, CUgraphNode node, CUgraph child);
 
 inline CUresult ChangeRecord(const Call& call, CUgraphExec executable, CUgraphNode node,
                              CUevent event) {

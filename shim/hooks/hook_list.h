@@ -51,6 +51,9 @@
   ONE(MemUnmap,                               ,  10020,  2, UnmapPhysical)        \
   ONE(MemRetainAllocationHandle,              ,  11000,  2, RetainPhysical)       \
   ONE(MemRelease,                             ,  10020,  1, ReleasePhysical)      \
+  ONE(MemAddressReserve,                      ,  10020,  5, ReserveAddresses)     \
+  ONE(MemSetAccess,                           ,  10020,  4, GrantAccess)          \
+  ONE(MemAddressFree,                         ,  10020,  2, FreeAddresses)        \
   ONE(ArrayCreate,                         _v2,   3020,  2, NeedRoom)             \
   ONE(Array3DCreate,                       _v2,   3020,  2, NeedRoom)             \
   ONE(MipmappedArrayCreate,                   ,   5000,  3, NeedRoom)             \

@@ -89,6 +89,19 @@ inline CUresult ReleasePhysical(const Call& call, CUmemGenericAllocationHandle h
   return runtime::ReleasePhysical(handle, call.driver);
 }
 
+CUresult ReserveAddresses(const Call& call, CUdeviceptr* address, std::size_t size,
+                          auto... /*rest*/) {
+  return runtime::ReserveAddresses(address, size, call.driver);
+}
+
+CUresult GrantAccess(const Call& call, CUdeviceptr address, auto... /*rest*/) {
+  return runtime::GrantAccess(address, call.driver);
+}
+
+inline CUresult FreeAddresses(const Call& call, CUdeviceptr address, std::size_t /*size*/) {
+  return runtime::FreeAddresses(address, call.driver);
+}
+
 inline CUresult GetMemoryInfo(const Call& call, std::size_t* free, std::size_t* total) {
   return runtime::GetMemoryInfo(free, total, call.driver);
 }

@@ -150,6 +150,15 @@ RegionMap::CapturedList RegionMap::CapturedAt(const Region& region, CUdeviceptr 
   return found != it->second.captured.end() ? found->second : CapturedList();
 }
 
+std::shared_ptr<ExtentGuide> RegionMap::Guide(const Region& region,
+                                              std::shared_ptr<ExtentGuide> guide) {
+  const absl::MutexLock lock(&mutex_);
+  Known* known = Lookup(region);
+  if (known == nullptr) return nullptr;
+  if (!known->entry.guide) known->entry.guide = std::move(guide);
+  return known->entry.guide;
+}
+
 bool RegionMap::Carve(const Region& region) {
   const absl::MutexLock lock(&mutex_);
   Known* known = Lookup(region);

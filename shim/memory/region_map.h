@@ -13,6 +13,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
 #include "shim/memory/address_filter.h"
+#include "shim/memory/extent_guide.h"
 #include "shim/memory/extents.h"
 #include "shim/memory/region.h"
 
@@ -25,7 +26,8 @@ struct RegionEntry {
   CUdevice ordinal = 0;
   std::shared_ptr<Device> owner;  // Null for the program's own managed memory.
   Bytes requested = 0;            // What the program has of it now: 0 while it waits for reuse.
-  bool has_tensors = false;       // Its extents are known. Otherwise it is one extent.
+  bool has_tensors = false;       // Its extents are known. Otherwise it is one extent,
+  std::shared_ptr<ExtentGuide> guide{};  // unless this knows better.
 };
 
 // Thread-safe. Lookups return copies: another thread may free the region at any time.
@@ -93,6 +95,9 @@ class RegionMap {
   void NoteCaptured(const Region& region, CUdeviceptr address, Captured captured)
       ABSL_LOCKS_EXCLUDED(mutex_);
   CapturedList CapturedAt(const Region& region, CUdeviceptr address) const
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  // Gives the region that guide, unless it has one. Returns the one that it has.
+  std::shared_ptr<ExtentGuide> Guide(const Region& region, std::shared_ptr<ExtentGuide> guide)
       ABSL_LOCKS_EXCLUDED(mutex_);
   // False if it was carved already.
   bool Carve(const Region& region) ABSL_LOCKS_EXCLUDED(mutex_);

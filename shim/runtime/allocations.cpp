@@ -2,6 +2,7 @@
 #include "base/counters.h"
 #include "shim/runtime/caller.h"
 #include "shim/runtime/guard.h"
+#include "shim/runtime/jax.h"
 #include "shim/runtime/process.h"
 
 namespace forefetch::runtime {
@@ -82,6 +83,7 @@ CUresult Allocate(CUdeviceptr* address, std::size_t size, DriverCall call) noexc
     if (device == nullptr) return WithRoom(call);
     const SpareCaptures spare;
     Process::Get()->leases().Collect();
+    if (Jax::Get().WantsPool(size)) return Jax::Get().AllocatePool(*device, size, *address);
     return device->Allocate(size, *address);
   });
 }

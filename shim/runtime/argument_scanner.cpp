@@ -51,7 +51,7 @@ bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, co
 
 bool ArgumentScanner::AddArguments(const Kernel& kernel, const Launch& launch) {
   return ForEachWord(kernel, launch, [&](CUdeviceptr word, std::size_t index) {
-    if (regions_.MayHold(word)) Consider(kernel, word, index);
+    if (regions_.MayHold(word)) Consider(kernel, launch, word, index);
     if (host_ != nullptr && host_->MayHold(word)) host_addresses_.push_back(word);
     return true;
   });
@@ -61,7 +61,7 @@ void ArgumentScanner::AddRange(Range range) {
   // Regions may lie end to end, and a copy may then run on from one into the next.
   while (const std::optional<RegionMap::Entry> entry = regions_.Find(range.address)) {
     const Bytes within = std::min(range.size, entry->region.range().end() - range.address);
-    Name(*entry, {range.address, within}, false, false);
+    Name(*entry, {range.address, within}, false, nullptr);
     range = {range.address + within, range.size - within};
     if (range.size == 0) return;
   }
@@ -69,10 +69,11 @@ void ArgumentScanner::AddRange(Range range) {
 
 void ArgumentScanner::AddEverything() {
   for (const RegionMap::Entry& entry : regions_.All())
-    Name(entry, entry.region.range(), true, false);
+    Name(entry, entry.region.range(), true, nullptr);
 }
 
-void ArgumentScanner::Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index) {
+void ArgumentScanner::Consider(const Kernel& kernel, const Launch& launch, CUdeviceptr word,
+                               std::size_t index) {
   NoteIfSuspect(kernel, word, index);
   const std::optional<RegionMap::Entry> entry = regions_.Find(word, kMargin);
   if (!entry) return;
@@ -82,12 +83,30 @@ void ArgumentScanner::Consider(const Kernel& kernel, CUdeviceptr word, std::size
       index < kernel.suspect.size() && kernel.suspect[index].load(std::memory_order_relaxed);
   const bool doubtful =
       !region.Holds(word) || (suspect && (IsHalfAPointer(word) || word % kUsualAlignment != 0));
+  const Argument argument{kernel, launch, index, doubtful && IsHalfAPointer(word)};
   Name(*entry, {std::clamp<CUdeviceptr>(word, region.address, region.end() - 1), 0}, doubtful,
-       kernel.walks_backwards);
+       &argument);
+}
+
+void ArgumentScanner::NameGuided(RegionMap::Entry entry, Range named, bool doubtful,
+                                 const Argument* argument) {
+  if (named.size > 0) {
+    entry.guide->NoteUse(named);
+    Add(entry, named, named, doubtful);
+    return;
+  }
+  const ExtentGuide::Reach reach = entry.guide->Follow(named.address, argument);
+  entry.region.identity.carved |= reach.sure != entry.region.range();
+  Add(entry, named, reach.sure, doubtful);
+  if (reach.doubtful.size > 0) Add(entry, {reach.doubtful.address, 0}, reach.doubtful, true);
 }
 
 void ArgumentScanner::Name(const RegionMap::Entry& entry, Range named, bool doubtful,
-                           bool backwards) {
+                           const Argument* argument) {
+  if (!entry.has_tensors && entry.guide) {
+    NameGuided(entry, named, doubtful, argument);
+    return;
+  }
   if (!entry.has_tensors) {
     Add(entry, named, entry.region.range(), doubtful);
     return;
@@ -102,7 +121,8 @@ void ArgumentScanner::Name(const RegionMap::Entry& entry, Range named, bool doub
     Add(entry, {extent.Holds(named.address) ? named.address : extent.address, 0}, extent,
         doubtful || was_doubtful);
   }
-  if (captured.empty()) NameTensors(entry, named, doubtful, backwards);
+  if (captured.empty())
+    NameTensors(entry, named, doubtful, argument != nullptr && argument->kernel.walks_backwards);
 }
 
 void ArgumentScanner::NameTensors(const RegionMap::Entry& entry, Range named, bool doubtful,

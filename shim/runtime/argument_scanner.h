@@ -49,8 +49,11 @@ class ArgumentScanner {
   std::span<const CUdeviceptr> host_addresses() const { return host_addresses_; }
 
  private:
-  void Consider(const Kernel& kernel, CUdeviceptr word, std::size_t index);
-  void Name(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);
+  using Argument = ExtentGuide::Argument;
+
+  void Consider(const Kernel& kernel, const Launch& launch, CUdeviceptr word, std::size_t index);
+  void Name(const RegionMap::Entry& entry, Range named, bool doubtful, const Argument* argument);
+  void NameGuided(RegionMap::Entry entry, Range named, bool doubtful, const Argument* argument);
   void NameTensors(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);
   void Add(const RegionMap::Entry& entry, Range named, Range extent, bool doubtful);
 

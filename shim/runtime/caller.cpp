@@ -37,7 +37,25 @@ _Unwind_Reason_Code Visit(_Unwind_Context* frame, void* state) {
   return search.found || ++search.frames == kFrames ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
+_Unwind_Reason_Code FindStranger(_Unwind_Context* frame, void* state) {
+  auto& library = *static_cast<const void**>(state);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  library = LibraryOf(reinterpret_cast<void*>(_Unwind_GetIP(frame)));
+  return library == LibraryOf(reinterpret_cast<void*>(&Visit)) ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
 }  // namespace
+
+const void* LibraryOf(const void* code) {
+  dl_find_object object{};
+  return _dl_find_object(const_cast<void*>(code), &object) == 0 ? object.dlfo_link_map : nullptr;
+}
+
+const void* CallingLibrary() {
+  const void* library = nullptr;
+  _Unwind_Backtrace(FindStranger, static_cast<void*>(&library));
+  return library;
+}
 
 bool CalledByExcludedLibrary(std::span<const std::string> names) {
   Search search{names};

@@ -10,4 +10,9 @@ namespace forefetch {
 // NCCL exports its buffers to other processes and to network cards, so they stay plain.
 bool CalledByExcludedLibrary(std::span<const std::string> names);
 
+// These give a value that stands for one loaded library, or null.
+const void* LibraryOf(const void* code);
+// The nearest among the callers that is not forefetch.
+const void* CallingLibrary();
+
 }  // namespace forefetch

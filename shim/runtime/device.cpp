@@ -91,7 +91,7 @@ void Device::CheckExpected(Identity identity) {
   AddNote("the profile was set aside, because the program's allocations differ from it");
 }
 
-CUresult Device::Create(Bytes size, Bytes requested, CUdeviceptr& address) {
+CUresult Device::Create(Bytes size, Bytes requested, CUdeviceptr& address, bool unused) {
   Region region{process_.NewAllocationId()};
   {
     const absl::MutexLock lock(&mutex_);
@@ -100,20 +100,24 @@ CUresult Device::Create(Bytes size, Bytes requested, CUdeviceptr& address) {
   // A loader's warm-up block is dropped unused, so pinning memory for it would be wasted.
   const bool bulky = IsBulky(size, granularity().budget);
   const bool may_defer = bulky && process_.ExpectsTensors();
-  if (Gate().Has(LaunchGate::kPressure) && granularity().Plans(size) && !bulky)
+  if (Gate().Has(LaunchGate::kPressure) && granularity().Plans(size) && !bulky && !unused)
     steering_.MakeWay(RoundUp(size, Granularity::kPage));
-  if (const CUresult result = engine_->Allocate(region, may_defer); result != CUDA_SUCCESS) {
+  region.identity.carved = unused;
+  if (const CUresult result =
+          unused ? engine_->AllocateDead(region) : engine_->Allocate(region, may_defer);
+      result != CUDA_SUCCESS) {
     const absl::MutexLock lock(&mutex_);
     identities_.Return(region.identity);
     return result;
   }
   address = region.address;
   steering_.Add(region);
+  if (unused) steering_.Abandon(region.range());
   process_.Remember({region, setup_.device, shared_from_this(), requested});
   Counters& counters = ProcessCounters();
   ++counters.allocations;
   AddWithPeak(counters.allocated_bytes, counters.peak_allocated_bytes, size);
-  if (granularity().Plans(size)) CheckExpected(region.identity);
+  if (granularity().Plans(size)) CheckExpected({size, region.identity.slot});
   return CUDA_SUCCESS;
 }
 
@@ -126,13 +130,14 @@ void Device::Destroy(const Region& region) {
   identities_.Return(region.identity);
 }
 
-CUresult Device::CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address) {
-  CUresult result = Create(size, requested, address);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY && Shed(0)) result = Create(size, requested, address);
+CUresult Device::CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address, bool unused) {
+  CUresult result = Create(size, requested, address, unused);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && Shed(0))
+    result = Create(size, requested, address, unused);
   if (result == CUDA_ERROR_OUT_OF_MEMORY && process_.GiveUpReserves())
-    result = Create(size, requested, address);
+    result = Create(size, requested, address, unused);
   if (result == CUDA_ERROR_OUT_OF_MEMORY && process_.GiveUpPacking(this))
-    result = Create(size, requested, address);
+    result = Create(size, requested, address, unused);
   if (result == CUDA_SUCCESS) return result;
   result = StickyErrorOr(result);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
@@ -148,6 +153,13 @@ CUresult Device::Allocate(Bytes size, CUdeviceptr& address) {
   if (size > kLargestRequest) return CUDA_ERROR_OUT_OF_MEMORY;
   ShedExcess();
   return CreateOrShed(size, size, address);
+}
+
+CUresult Device::AllocateUnused(Bytes size, Region& region) {
+  if (size > kLargestRequest) return CUDA_ERROR_OUT_OF_MEMORY;
+  const CUresult result = CreateOrShed(size, size, region.address, true);
+  if (const auto entry = process_.regions().Find(region.address)) region = entry->region;
+  return result;
 }
 
 std::optional<Event> Device::Fence() {

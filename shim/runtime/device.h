@@ -24,6 +24,8 @@ class Device : public std::enable_shared_from_this<Device> {
   ~Device();
 
   CUresult Allocate(Bytes size, CUdeviceptr& address);
+  // A carved region that is dead, and takes no memory, until its parts are revived.
+  CUresult AllocateUnused(Bytes size, Region& region);
   // Waits for the context's work, as cudaFree does. During a capture the free is put off instead.
   CUresult Free(CUdeviceptr address);
   void FreeDeferred() { Retire({}); }
@@ -38,9 +40,12 @@ class Device : public std::enable_shared_from_this<Device> {
 
   // The allocator's reports, and a call that names a freed tensor: tensors.cpp. They need no
   // context.
-  void AddTensor(Region region, Range tensor) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
+  void AddTensor(const Region& region, Range tensor) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
   void DropTensor(const Region& region, Range tensor) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
   void Touch(const Region& region, Range range) ABSL_LOCKS_EXCLUDED(tensor_mutex_);
+
+  // Makes each segment a unit. False if that has been done.
+  bool Carve(Region region);
 
   // See DeviceEngine. Cached allocations lie elsewhere, so none is reused meanwhile.
   CUresult SetContiguous(Bytes bytes);
@@ -66,10 +71,10 @@ class Device : public std::enable_shared_from_this<Device> {
   KernelTimer& timer() { return timer_; }
 
  private:
-  CUresult Create(Bytes size, Bytes requested, CUdeviceptr& address);
+  CUresult Create(Bytes size, Bytes requested, CUdeviceptr& address, bool unused = false);
   void Destroy(const Region& region);
   // As `Create`, but at the expense of the cache, and with the context's own error if it has one.
-  CUresult CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address);
+  CUresult CreateOrShed(Bytes size, Bytes requested, CUdeviceptr& address, bool unused = false);
   // Destroys these and the deferred ones once the GPU has finished with them.
   CUresult Retire(std::vector<Region> regions);
   void EndLoan(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_mutex_);

@@ -10,6 +10,7 @@
 
 #include "shim/runtime/guard.h"
 #include "shim/runtime/submission.h"
+#include "shim/runtime/uploaded_buffer.h"
 
 namespace forefetch::runtime {
 namespace {
@@ -87,9 +88,9 @@ CUresult EscapeWords(Process& process, Range host, Bytes first, CUstream stream,
 
 }  // namespace
 
-CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream) {
-  if (transfer.source.size < sizeof(CUdeviceptr) || !IsReadableHostMemory(process, transfer))
-    return CUDA_SUCCESS;
+CUresult ExamineUpload(Process& process, const Transfer& transfer, CUstream stream) {
+  if (transfer.source.size == 0 || !IsReadableHostMemory(process, transfer)) return CUDA_SUCCESS;
+  UploadedBuffer::NoteUpload(process, transfer.destination);
   bool found = false;
   // Words are aligned where they land.
   return EscapeWords(process, transfer.source, -transfer.destination.address % sizeof(CUdeviceptr),

@@ -7,8 +7,9 @@
 namespace forefetch::runtime {
 
 // An address that is copied to the device can be followed there at any time, so what it names is
-// kept for good. Call it only once the driver has accepted the copy.
-CUresult EscapeUploadedPointers(Process& process, const Transfer& transfer, CUstream stream);
+// kept for good. The upload may also be a tensor. Call it only once the driver has accepted the
+// copy.
+CUresult ExamineUpload(Process& process, const Transfer& transfer, CUstream stream);
 // The same for the pinned host memory at an address that a kernel is given.
 CUresult EscapeHostTable(Process& process, CUdeviceptr address, CUstream stream);
 

@@ -26,7 +26,7 @@ graphs::Reader GraphProgram::MakeReader() const {
 CUresult GraphProgram::Hold(const graphs::Step& step, Holdings& holdings, Lease& for_call) {
   const std::unique_ptr<Submission> submission = Describe(process_, step, CU_STREAM_LEGACY);
   if (submission == nullptr) return CUDA_SUCCESS;
-  if (obstacle_) return submission->KeepAll(holdings.lease);
+  if (obstacle_) return submission->KeepAll(holdings.lease, step.kernel() == nullptr);
   for (const Mention& mention : submission->mentions())
     holdings.lease.AddForGraph(mention.entry, mention.extent);
   if (step.kernel() != nullptr) return CUDA_SUCCESS;
@@ -34,7 +34,11 @@ CUresult GraphProgram::Hold(const graphs::Step& step, Holdings& holdings, Lease&
   for (const Mention& mention : submission->mentions()) {
     const std::shared_ptr<Device>& owner = mention.entry.owner;
     const Span span{mention.entry.region.id, mention.extent};
-    if (owner) holdings.bindings.push_back({owner, span, owner->engine().Remappings(span)});
+    if (!owner) continue;
+    DeviceEngine& engine = owner->engine();
+    holdings.bindings.push_back({owner, span, engine.Remappings(span)});
+    holdings.far |= process_.engine() == EngineKind::kPinned &&
+                    engine.Assess(std::array{Access{span, span.range}}) == Readiness::kAbsent;
   }
   return result;
 }
@@ -100,6 +104,11 @@ bool GraphProgram::AwaitPieces() {
   return AwaitPiecesLocked();
 }
 
+bool GraphProgram::MayBeRefused(bool far) {
+  const auto is_far = [](const auto& entry) { return entry.second.far; };
+  return !obstacle_ && (Outdated() || far || std::ranges::any_of(holdings_, is_far));
+}
+
 CUresult GraphProgram::Instantiate(CUgraph graph, std::uint64_t flags, DriverCall call) {
   const absl::MutexLock lock(&mutex_);
   graphs::Reader reader = MakeReader();
@@ -108,16 +117,17 @@ CUresult GraphProgram::Instantiate(CUgraph graph, std::uint64_t flags, DriverCal
     mutex_.AssertHeld();
     nodes_[node.handle] = &node;
   });
-  std::optional<graphs::Obstacle> obstacle = reader.obstacle();
-  if (!obstacle && (flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0)
-    obstacle = {"can be launched from the device"};
+  obstacle_ = reader.obstacle();
+  if (!obstacle_ && (flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0)
+    obstacle_ = {"can be launched from the device"};
 
   Lease for_call;
   CUresult result = HoldAll(outline_, holdings_, for_call);
   if (result == CUDA_SUCCESS) result = runtime::WithRoom([&] { return ThroughGate(call); });
+  if (result != CUDA_SUCCESS || !obstacle_) return result;
+  ++ProcessCounters().graphs_leased;
   // Only now, since a graph that the driver refuses is no reason to map everything.
-  if (result == CUDA_SUCCESS && obstacle) return Surrender(*obstacle);
-  return result;
+  return Surrender(*obstacle_);
 }
 
 CUresult GraphProgram::Upload(DriverCall call) {
@@ -127,7 +137,8 @@ CUresult GraphProgram::Upload(DriverCall call) {
   return runtime::WithRoom(call);
 }
 
-CUresult GraphProgram::Update(CUgraphNode child, CUgraph graph, DriverCall call) {
+CUresult GraphProgram::Update(CUgraphNode child, CUgraph graph, DriverCall call,
+                              runtime::WithdrawRefusal withdraw_refusal) {
   const absl::MutexLock lock(&mutex_);
   graphs::Outline* target = &outline_;
   if (child != nullptr) {
@@ -147,11 +158,12 @@ CUresult GraphProgram::Update(CUgraphNode child, CUgraph graph, DriverCall call)
   if (const CUresult result = HoldAll(next, holdings, for_call); result != CUDA_SUCCESS)
     return result;
   AwaitPiecesLocked();
-  Outdated();
-  // The driver may refuse because of what forefetch has moved. For a whole graph that is an answer
-  // which programs expect, and they instantiate it anew.
-  const CUresult result = ThroughGate(call);
-  if (result != CUDA_SUCCESS && (child == nullptr || obstacle_ || !outdated_)) return result;
+  const bool excused = MayBeRefused(
+      std::ranges::any_of(holdings, [](const auto& entry) { return entry.second.far; }));
+  if (const CUresult result = ThroughGate(call); result != CUDA_SUCCESS) {
+    if (!excused || !withdraw_refusal(result)) return result;
+    outdated_ = true;
+  }
   *target = std::move(next);
   graphs::ForEachNode(*target, [&](graphs::Node& node) {
     mutex_.AssertHeld();
@@ -180,10 +192,11 @@ CUresult GraphProgram::Change(CUgraphNode handle, const graphs::Parameters& para
   Lease for_call;
   if (const CUresult result = Hold(next, holdings, for_call); result != CUDA_SUCCESS) return result;
   const bool bound = !holdings_[handle].bindings.empty();
-  // The driver may refuse a copy or a memset whose old ends forefetch has moved.
-  const bool excused = bound && !obstacle_ && Outdated();
-  const CUresult result = ThroughGate(call);
-  if (result != CUDA_SUCCESS && !(excused && result == CUDA_ERROR_INVALID_VALUE)) return result;
+  const bool excused = graphs::TransferOf(parameters) && MayBeRefused(holdings.far);
+  if (const CUresult result = ThroughGate(call); result != CUDA_SUCCESS) {
+    if (!excused || result != CUDA_ERROR_INVALID_VALUE) return result;
+    outdated_ = true;
+  }
   step = std::move(next);
   const bool rebinds = bound || !holdings.bindings.empty();
   holdings_[handle] = std::move(holdings);

@@ -23,7 +23,8 @@ class GraphProgram {
 
   CUresult Instantiate(CUgraph graph, std::uint64_t flags, DriverCall call);
   CUresult Upload(DriverCall call);
-  CUresult Update(CUgraphNode child, CUgraph graph, DriverCall call);
+  CUresult Update(CUgraphNode child, CUgraph graph, DriverCall call,
+                  runtime::WithdrawRefusal withdraw_refusal);
   CUresult Change(CUgraphNode handle, const graphs::Parameters& parameters, DriverCall call);
   CUresult Enable(CUgraphNode handle, bool enabled, DriverCall call);
   // Nothing, with nothing done, for a launch that is only to be passed on.
@@ -45,6 +46,7 @@ class GraphProgram {
   struct Holdings {
     Lease lease;
     absl::InlinedVector<Binding, 2> bindings{};
+    bool far = false;  // An end was in host memory.
   };
   using AllHoldings = absl::flat_hash_map<CUgraphNode, Holdings>;
 
@@ -57,6 +59,9 @@ class GraphProgram {
   // After any change to the nodes.
   void Index() FOREFETCH_LOCKED;
   bool Outdated() FOREFETCH_LOCKED;
+  // The driver refuses to change a copy or a memset whose ends have been remapped, or would move
+  // between the card and the host. If forefetch is the cause, the graph runs in pieces instead.
+  bool MayBeRefused(bool far) FOREFETCH_LOCKED;
   bool AwaitPiecesLocked() FOREFETCH_LOCKED;
 
   Process& process_;

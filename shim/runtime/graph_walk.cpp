@@ -38,7 +38,7 @@ CUresult GraphWalk::Begin(bool deferred) {
   ProcessCounters().examined_launches.fetch_add(1, std::memory_order_relaxed);
   CUresult result = submission->Begin(deferred);
   if (result == CUDA_SUCCESS && transfer && process_.engine() == EngineKind::kPinned)
-    result = runtime::EscapeUploadedPointers(process_, *transfer, stream_);
+    result = runtime::ExamineUpload(process_, *transfer, stream_);
   return result == CUDA_SUCCESS ? result : StickyErrorOr(result);
 }
 

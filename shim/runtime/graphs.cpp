@@ -35,10 +35,11 @@ CUresult UploadGraph(CUgraphExec executable, DriverCall call) noexcept {
   return WithProgram(executable, call, [&](GraphProgram& program) { return program.Upload(call); });
 }
 
-CUresult UpdateGraph(CUgraphExec executable, CUgraphNode child, CUgraph graph,
-                     DriverCall call) noexcept {
-  return WithProgram(executable, call,
-                     [&](GraphProgram& program) { return program.Update(child, graph, call); });
+CUresult UpdateGraph(CUgraphExec executable, CUgraphNode child, CUgraph graph, DriverCall call,
+                     WithdrawRefusal withdraw_refusal) noexcept {
+  return WithProgram(executable, call, [&](GraphProgram& program) {
+    return program.Update(child, graph, call, withdraw_refusal);
+  });
 }
 
 CUresult ChangeNode(CUgraphExec executable, CUgraphNode node, const graphs::Parameters& parameters,

@@ -125,7 +125,7 @@ CUresult Copy(std::span<const Transfer> transfers, CUstream stream, DriverCall c
   if (Process* process = PinnedProcess()) {
     for (const Transfer& transfer : transfers) {
       if (result != CUDA_SUCCESS) break;
-      result = Guarded([&] { return EscapeUploadedPointers(*process, transfer, stream); });
+      result = Guarded([&] { return ExamineUpload(*process, transfer, stream); });
     }
   }
   return result;

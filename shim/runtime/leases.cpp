@@ -29,12 +29,14 @@ Lease::~Lease() {
   }
 }
 
-CUresult Lease::Add(const RegionMap::Entry& entry, Range extent, CUcontext user, bool doubtful) {
+CUresult Lease::Add(const RegionMap::Entry& entry, Range extent, CUcontext user, Use use) {
   if (entry.owner == nullptr) return CUDA_SUCCESS;
   Device& owner = *entry.owner;
   const bool elsewhere = user != owner.setup().context;
-  const Keeper other = doubtful ? Keeper::kPerhapsAnother : Keeper::kAnotherContext;
-  const Held held{entry.owner, {entry.region.id, extent}, elsewhere ? other : Keeper::kThisContext};
+  const Keeper other = use == Use::kDoubtful ? Keeper::kPerhapsAnother : Keeper::kAnotherContext;
+  const Held held{entry.owner,
+                  {entry.region.id, extent},
+                  elsewhere || use == Use::kFrozen ? other : Keeper::kThisContext};
   const SpareCaptures spare;
   const ScopedContext context(owner.setup().context);
   if (elsewhere && user != nullptr) Admit(owner, user);

@@ -15,6 +15,8 @@ namespace forefetch {
 // Keeps extents valid and alive until it is destroyed and the work issued by then has ended.
 class Lease {
  public:
+  enum class Use : std::uint8_t { kSure, kDoubtful, kFrozen };
+
   Lease() = default;
   Lease(Lease&& other) noexcept : held_(std::exchange(other.held_, {})) {}
   // What it held ends with `other`.
@@ -25,7 +27,7 @@ class Lease {
   ~Lease();
 
   // For work in the context `user`.
-  CUresult Add(const RegionMap::Entry& entry, Range extent, CUcontext user, bool doubtful = false);
+  CUresult Add(const RegionMap::Entry& entry, Range extent, CUcontext user, Use use = Use::kSure);
   // Only keeps tensors alive, for a graph whose launches are seen.
   void AddForGraph(const RegionMap::Entry& entry, Range extent);
   // Leaves it all kept for as long as its regions last.

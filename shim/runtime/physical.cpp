@@ -1,5 +1,6 @@
 // The program's own cuMemCreate. It maps such memory itself, and nothing shows where one tensor in
 // it ends, so it is only placed: on the card while there is room, and then in host memory.
+// JAX's pools are the exception: lent_pools.cpp.
 #include <array>
 #include <map>
 #include <memory>
@@ -9,10 +10,13 @@
 #include "shim/engines/pinned/tiers/chunk_store.h"
 #include "shim/runtime/caller.h"
 #include "shim/runtime/guard.h"
+#include "shim/runtime/lent_pools.h"
 #include "shim/runtime/process.h"
 
 namespace forefetch {
 namespace {
+
+constinit std::atomic<Bytes> charged_near = 0;
 
 // One allocation's part of a budget, which the caller has taken and this gives back.
 class Charge {
@@ -25,6 +29,7 @@ class Charge {
     if (far) {
       counters.far_bytes += size;
     } else {
+      charged_near += size;
       AddWithPeak(counters.device_bytes, counters.peak_device_bytes, size);
     }
   }
@@ -35,6 +40,7 @@ class Charge {
     Counters& counters = ProcessCounters();
     counters.allocated_bytes -= size_;
     (far_ ? counters.far_bytes : counters.device_bytes) -= size_;
+    if (!far_) charged_near -= size_;
     if (far_) {
       process_.ledger().Return(size_);
     } else if (const auto device = process_.FindDevice(context_)) {
@@ -107,8 +113,11 @@ References& Mappings() {
 }
 
 bool CreateNear(Device& device, Bytes size, runtime::DriverCall create) {
-  // The rest of the program needs some of the card too.
-  if (device.engine().Read().capacity < size + Headroom(device.setup().gpu_budget)) return false;
+  // The rest of the program needs some of the card too. Up to an eighth of it, such memory is taken
+  // for scratch, which is worth more there than a part of an extent that is too large to stream.
+  const Bytes budget = device.setup().gpu_budget;
+  if (charged_near + size > budget / 8 && device.engine().Read().capacity < size + Headroom(budget))
+    return false;
   device.engine().CountForeign(static_cast<std::int64_t>(size));
   if (create() == CUDA_SUCCESS) return true;
   device.engine().CountForeign(-static_cast<std::int64_t>(size));
@@ -132,6 +141,7 @@ CUresult runtime::CreatePhysical(CUmemGenericAllocationHandle* handle, std::size
     const std::shared_ptr<Device> device = ours ? process->CurrentDevice() : nullptr;
     if (device == nullptr || device->setup().device != properties->location.id)
       return WithRoom(create);
+    if (const auto lent = lent_pools::Create(*device, size, *handle)) return *lent;
 
     CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
     const bool far = !CreateNear(*device, size, [&] { return result = create(); });
@@ -157,15 +167,20 @@ CUresult runtime::CreatePhysical(CUmemGenericAllocationHandle* handle, std::size
 
 CUresult runtime::MapPhysical(CUdeviceptr address, CUmemGenericAllocationHandle handle,
                               DriverCall call) noexcept {
-  const CUresult result = call();
-  if (result == CUDA_SUCCESS && Process::Get() != nullptr) {
-    Attempt([&] { Mappings().Add(address, Handles().Find(handle)); });
-  }
-  return result;
+  if (Process::Get() == nullptr) return call();
+  return Guarded([&] {
+    if (const auto lent = lent_pools::Map(address, handle)) return *lent;
+    const CUresult result = call();
+    if (result == CUDA_SUCCESS) Attempt([&] { Mappings().Add(address, Handles().Find(handle)); });
+    return result;
+  });
 }
 
 CUresult runtime::UnmapPhysical(CUdeviceptr address, std::size_t size, DriverCall call) noexcept {
-  return Process::Get() == nullptr ? call() : Mappings().Drop(address, size, call);
+  if (Process::Get() == nullptr) return call();
+  return Guarded([&] {
+    return lent_pools::StartsAt(address) ? CUDA_SUCCESS : Mappings().Drop(address, size, call);
+  });
 }
 
 CUresult runtime::RetainPhysical(const CUmemGenericAllocationHandle* handle, CUdeviceptr address,
@@ -178,7 +193,11 @@ CUresult runtime::RetainPhysical(const CUmemGenericAllocationHandle* handle, CUd
 }
 
 CUresult runtime::ReleasePhysical(CUmemGenericAllocationHandle handle, DriverCall call) noexcept {
-  return Process::Get() == nullptr ? call() : Handles().Drop(handle, 1, call);
+  if (Process::Get() == nullptr) return call();
+  return Guarded([&] {
+    const std::optional<CUresult> lent = lent_pools::Release(handle);
+    return lent ? *lent : Handles().Drop(handle, 1, call);
+  });
 }
 
 }  // namespace forefetch

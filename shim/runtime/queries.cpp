@@ -3,6 +3,7 @@
 
 #include "base/counters.h"
 #include "shim/runtime/guard.h"
+#include "shim/runtime/jax.h"
 #include "shim/runtime/submission.h"
 
 namespace forefetch::runtime {
@@ -109,10 +110,15 @@ CUresult Export(CUdeviceptr address, DriverCall call) noexcept {
 
 CUresult GetMemoryInfo(std::size_t* free, std::size_t* total, DriverCall call) noexcept {
   const CUresult result = call();
-  if (result != CUDA_SUCCESS || !ReportsBudget()) return result;
+  Process* process = Process::Get();
+  if (result != CUDA_SUCCESS || process == nullptr) return result;
   Attempt([&] {
-    if (const auto device = Process::Get()->CurrentDevice()) {
-      const Bytes all = BothBudgets(device->setup().card_bytes);
+    // JAX refuses whatever exceeds a share of this total.
+    const bool for_jax = !process->options().report_memory && Jax::Get().IsSizingPools();
+    if (!for_jax && !ReportsBudget()) return;
+    if (const auto device = process->CurrentDevice()) {
+      const Bytes all =
+          for_jax ? device->engine().Available() : BothBudgets(device->setup().card_bytes);
       Give<std::size_t>(total, all);
       Give<std::size_t>(free, std::min(all, device->engine().Available()));
     }

@@ -57,6 +57,9 @@ CUresult UnmapPhysical(CUdeviceptr address, std::size_t size, DriverCall call) n
 CUresult RetainPhysical(const CUmemGenericAllocationHandle* handle, CUdeviceptr address,
                         DriverCall call) noexcept;
 CUresult ReleasePhysical(CUmemGenericAllocationHandle handle, DriverCall call) noexcept;
+CUresult ReserveAddresses(CUdeviceptr* address, std::size_t size, DriverCall call) noexcept;
+CUresult GrantAccess(CUdeviceptr address, DriverCall call) noexcept;
+CUresult FreeAddresses(CUdeviceptr address, DriverCall call) noexcept;
 
 // A call that needs device memory outside the pool (a module, an array, a graph). `call` is
 // repeated after room is made if it runs out, so it must be safe to repeat.
@@ -82,9 +85,11 @@ CUresult InstantiateGraph(CUgraphExec* executable, CUgraph graph, std::uint64_t 
                           DriverCall call) noexcept;
 CUresult LaunchGraph(CUgraphExec executable, CUstream stream, DriverCall call) noexcept;
 CUresult UploadGraph(CUgraphExec executable, DriverCall call) noexcept;
+// Whether the driver has refused only a node's parameters. If so, it then reports success instead.
+using WithdrawRefusal = absl::FunctionRef<bool(CUresult)>;
 // Gives the executable the parameters of `graph`, or with a `child` only that node.
-CUresult UpdateGraph(CUgraphExec executable, CUgraphNode child, CUgraph graph,
-                     DriverCall call) noexcept;
+CUresult UpdateGraph(CUgraphExec executable, CUgraphNode child, CUgraph graph, DriverCall call,
+                     WithdrawRefusal withdraw_refusal) noexcept;
 CUresult ChangeNode(CUgraphExec executable, CUgraphNode node, const graphs::Parameters& parameters,
                     DriverCall call) noexcept;
 CUresult EnableNode(CUgraphExec executable, CUgraphNode node, bool enabled,

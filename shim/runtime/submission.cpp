@@ -43,9 +43,10 @@ void Submission::AddArguments(const Launch& launch) {
   scanner_.AddEverything();
 }
 
-CUresult Submission::KeepAll(Lease& lease) const {
+CUresult Submission::KeepAll(Lease& lease, bool frozen) const {
   for (const Mention& mention : scanner_.mentions()) {
-    const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream_));
+    const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream_),
+                                      frozen ? Lease::Use::kFrozen : Lease::Use::kSure);
     if (result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;
@@ -98,9 +99,9 @@ CUresult Submission::Gather() {
     }
     // Another context may go on using what it has really named, in work that is not examined.
     Lease for_good;
-    const CUresult result =
-        (mention.doubtful ? for_call_ : for_good)
-            .Add(mention.entry, mention.extent, ContextOf(stream_), mention.doubtful);
+    const CUresult result = (mention.doubtful ? for_call_ : for_good)
+                                .Add(mention.entry, mention.extent, ContextOf(stream_),
+                                     mention.doubtful ? Lease::Use::kDoubtful : Lease::Use::kSure);
     if (result != CUDA_SUCCESS) return result;
     for_good.NeverEnd();
   }

@@ -37,7 +37,8 @@ class Submission {
   // Makes everything named valid. The driver's call may follow success. See Work for `deferred`.
   CUresult Begin(bool deferred = false);
   // Instead, for a call whose addresses are used later and unseen.
-  CUresult KeepAll(Lease& lease) const;
+  // With `frozen`, the memory behind them does not change either.
+  CUresult KeepAll(Lease& lease, bool frozen = false) const;
   // Instead, for one that becomes a graph's node. The driver checks the ends of a copy or a memset,
   // so those are valid for as long as the submission lasts.
   CUresult KeepForGraph(Lease& lease);

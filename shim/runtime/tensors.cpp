@@ -8,7 +8,7 @@
 
 namespace forefetch {
 
-void Device::AddTensor(Region region, Range tensor) {
+void Device::AddTensor(const Region& region, Range tensor) {
   RegionMap& regions = process_.regions();
   const absl::MutexLock lock(&tensor_mutex_);
   const RegionMap::Report report = regions.AddTensor(region, tensor, ProcessCounters().launches);
@@ -28,13 +28,18 @@ void Device::AddTensor(Region region, Range tensor) {
 
   if (region.identity.carved ||
       !granularity().Carves(region.size(), offset, offset + tensor.size) ||
-      (carves_only_bulky_ && !IsBulky(region.size(), granularity().budget)) ||
-      !regions.Carve(region)) {
+      (carves_only_bulky_ && !IsBulky(region.size(), granularity().budget))) {
     return;
   }
+  Carve(region);
+}
+
+bool Device::Carve(Region region) {
+  if (!process_.regions().Carve(region)) return false;
   steering_.Remove(region);
   region.identity.carved = true;
   steering_.Add(region);
+  return true;
 }
 
 void Device::DropTensor(const Region& region, Range tensor) {

@@ -82,6 +82,13 @@ target_sources(simgpu_c10 PRIVATE torch/c10.cpp)
 target_sources(simgpu_c10_cuda PRIVATE torch/allocator.cpp)
 target_link_libraries(simgpu_c10_cuda PRIVATE simgpu_c10 simgpu_cudart)
 
+# A stand-in for JAX's plugin, which forefetch knows by its name.
+add_library(simgpu_xla SHARED xla/plugin.cpp)
+simgpu_configure(simgpu_xla)
+target_link_libraries(simgpu_xla PRIVATE simgpu_cuda)
+set_target_properties(simgpu_xla PROPERTIES PREFIX "" OUTPUT_NAME xla_cuda_plugin
+  INSTALL_RPATH "$ORIGIN/.." LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim/xla)
+
 simgpu_program(layers simgpu_cudart layers.cpp)
 simgpu_program(layers-static simgpu_cudart_static layers.cpp)
 simgpu_program(chase simgpu_cudart chase.cpp)

@@ -13,6 +13,18 @@ constexpr absl::Duration kLongestWaitForWork = absl::Seconds(5);
 
 }  // namespace
 
+CUresult ManagedEngine::AllocateDead(Region& region) {
+  if (const CUresult result = Allocate(region, true); result != CUDA_SUCCESS) return result;
+  const absl::MutexLock lock(&mutex_);
+  has_tensors_ = true;
+  table_.Abandon(region.span(), now_);
+  // Pages that have never been touched are as good as discarded.
+  for (Segment* segment : table_.In(region.span()))
+    table_.Locate(*segment, Whereabouts::kDiscarded);
+  SettleHostShare();
+  return CUDA_SUCCESS;
+}
+
 void ManagedEngine::Revive(Span tensor) {
   const absl::MutexLock lock(&mutex_);
   has_tensors_ = true;

@@ -43,6 +43,7 @@ class ManagedEngine final : public DeviceEngine {
   void Stop() override;
 
   // Dead memory: managed_discard.cpp.
+  CUresult AllocateDead(Region& region) override;
   void Revive(Span tensor) override;
   void Abandon(Span segments) override;
   void Spare(Span tensor) override;

@@ -86,14 +86,28 @@ bool PinnedEngine::MakeRoom(Bytes wanted) {
                           (drain && ClearPacked(wanted)));
 }
 
-CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
-  const absl::MutexLock lock(&table_.mutex);
+bool PinnedEngine::CanPromise(Bytes size) {
   UpdateLimit();
   if (const Bytes overhead = tiers_.host.registry().overhead() + pinner_.registering();
-      overhead > 0 && region.size() + overhead > Unpromised()) {
+      overhead > 0 && size + overhead > Unpromised()) {
     EndRegistering();
   }
-  if (region.size() > Unpromised()) return CUDA_ERROR_OUT_OF_MEMORY;
+  return size <= Unpromised();
+}
+
+CUresult PinnedEngine::AllocateDead(Region& region) {
+  const absl::MutexLock lock(&table_.mutex);
+  const std::shared_ptr<Window> window = CanPromise(region.size()) ? Address(region) : nullptr;
+  if (!window) return CUDA_ERROR_OUT_OF_MEMORY;
+  table_.Add(region, window, setup_.granularity.SegmentSize(region.size()), false);
+  table_.Abandon(region.span());
+  KeepPromise(0);
+  return CUDA_SUCCESS;
+}
+
+CUresult PinnedEngine::Allocate(Region& region, bool may_defer) {
+  const absl::MutexLock lock(&table_.mutex);
+  if (!CanPromise(region.size())) return CUDA_ERROR_OUT_OF_MEMORY;
   tiers_.incoming += RoundUp(region.size(), kGranule);
   const absl::Cleanup arrived = [&] { tiers_.incoming -= RoundUp(region.size(), kGranule); };
   KeepPromise(0);

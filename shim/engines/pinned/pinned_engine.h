@@ -23,6 +23,7 @@ class PinnedEngine final : public DeviceEngine {
 
   // Regions, and the room that they take: pinned_allocation.cpp.
   CUresult Allocate(Region& region, bool may_defer) override;
+  CUresult AllocateDead(Region& region) override;
   void ExplainRefusal(Bytes request) const override;
   void Free(const Region& region) override;
   CUresult SetContiguous(Bytes bytes) override;
@@ -74,6 +75,7 @@ class PinnedEngine final : public DeviceEngine {
   void Press() FOREFETCH_LOCKED;
   void UpdateLimit() FOREFETCH_LOCKED;
   Bytes Unpromised() const FOREFETCH_LOCKED;
+  bool CanPromise(Bytes size) FOREFETCH_LOCKED;
   bool EndRegistering() FOREFETCH_LOCKED;
   bool MakeRoom(Bytes wanted) FOREFETCH_LOCKED;
   bool AllocatePlain(Region& region) FOREFETCH_LOCKED;
@@ -121,7 +123,6 @@ class PinnedEngine final : public DeviceEngine {
   Pressure pressure_ ABSL_GUARDED_BY(table_.mutex);
   Pace pace_ ABSL_GUARDED_BY(table_.mutex);
   bool launches_seen_ ABSL_GUARDED_BY(table_.mutex) = false;
-  bool bulky_noted_ ABSL_GUARDED_BY(table_.mutex) = false;
   absl::flat_hash_map<CUdeviceptr, Bytes> plain_ ABSL_GUARDED_BY(table_.mutex);
   Bytes plain_bytes_ ABSL_GUARDED_BY(table_.mutex) = 0;
   Bytes foreign_bytes_ ABSL_GUARDED_BY(table_.mutex) = 0;

@@ -107,7 +107,7 @@ CUresult PinnedEngine::Secure(const Segment& segment, const Work& work) {
 }
 
 void PinnedEngine::NoteBulky(const Segment& segment) {
-  if (segment.bulky && !Fits() && !std::exchange(bulky_noted_, true)) NoteOversizedDoNotStream();
+  if (segment.bulky && !Fits()) NoteOversizedDoNotStream();
 }
 
 CUresult PinnedEngine::Keep(Span span, Keeper keeper) {

@@ -1,0 +1,199 @@
+#include "shim/memory/uploads.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "prefetch/model/identity.h"
+
+namespace forefetch {
+namespace {
+
+constexpr Bytes kLargestElement = 16;
+// Such as a table of frequencies, which every layer is given.
+constexpr Bytes kLargestTiny = KiB(64);
+// From here on, 32 bits are more likely a float, or a reciprocal for division, than a count.
+constexpr std::uint64_t kLeastFloat = 1U << 29U;
+// A grid is rounded up to whole blocks.
+constexpr double kRounding = 0.02;
+constexpr std::size_t kMostUploads = 1 << 20;
+constexpr std::size_t kMostShapes = 2048;
+constexpr std::size_t kMostStarts = 1 << 14;
+constexpr std::size_t kMostTrusted = 64;
+
+std::vector<std::uint64_t> Distinct(std::vector<std::uint64_t> values) {
+  std::ranges::sort(values);
+  values.erase(std::ranges::unique(values).begin(), values.end());
+  return values;
+}
+
+std::vector<std::uint64_t> CountsIn(std::span<const std::uint64_t> numbers, Bytes most) {
+  std::vector<std::uint64_t> counts;
+  const std::vector<std::uint64_t> sorted = Distinct({numbers.begin(), numbers.end()});
+  for (auto one = sorted.begin(); one != sorted.end() && *one <= most; ++one) {
+    if (*one == 0) continue;
+    counts.push_back(*one);
+    for (auto other = one; other != sorted.end() && *other <= most / *one; ++other)
+      counts.push_back(*one * *other);
+  }
+  return Distinct(std::move(counts));
+}
+
+// Whether one of them counts the tensor's elements, or its blocks of quantised ones.
+bool SpellsOut(std::span<const std::uint64_t> counts, Bytes size) {
+  constexpr Bytes kLargestBlock = 256;  // In elements, and in bytes.
+  return std::ranges::any_of(counts, [&](std::uint64_t count) {
+    return count <= size * 8 && count * kLargestBlock >= size && size * kLargestBlock % count == 0;
+  });
+}
+
+}  // namespace
+
+void Uploads::ForgetShapes() {
+  trusted_.clear();
+  shapes_.clear();
+}
+
+void Uploads::Cut(std::uint64_t address) {
+  const auto after = uploads_.lower_bound(address);
+  if (after == uploads_.begin()) return;
+  auto& [start, before] = *std::prev(after);
+  if (start + before.size <= address) return;
+  const Bytes rest = start + before.size - address;
+  before.size -= rest;
+  uploads_.emplace(address, Upload{rest});
+}
+
+void Uploads::Add(Range upload) {
+  if (uploads_.size() >= kMostUploads) return;
+  // It may be a tensor in place of part of another, or a piece of that one.
+  Cut(upload.address);
+  Cut(upload.end());
+  const auto first = uploads_.upper_bound(upload.address);
+  const auto last = uploads_.lower_bound(upload.end());
+  if (std::any_of(first, last, [](const auto& entry) { return entry.second.named; }))
+    ForgetShapes();
+  uploads_.erase(first, last);
+  uploads_[upload.address].size = upload.size;
+}
+
+Bytes Uploads::TensorAt(std::uint64_t start) const {
+  auto last = uploads_.find(start);
+  for (auto next = std::next(last); next != uploads_.end() && !next->second.named; ++next)
+    last = next;
+  return last->first + last->second.size - start;
+}
+
+bool Uploads::IsBoundary(std::uint64_t address) const {
+  const auto after = uploads_.lower_bound(address);
+  return address == buffer_.end() || (after != uploads_.end() && after->first == address) ||
+         (after != uploads_.begin() &&
+          std::prev(after)->first + std::prev(after)->second.size == address);
+}
+
+Uploads::Shape& Uploads::Note(std::uint64_t address, std::uint64_t role,
+                              std::span<const std::uint64_t> numbers) {
+  std::uint64_t key = role;
+  for (const std::uint64_t number : numbers) key = StableMix(key, number);
+  if (shapes_.size() >= kMostShapes && !shapes_.contains(key)) {
+    absl::erase_if(shapes_, [](const auto& entry) { return entry.second.size == 0; });
+    if (shapes_.size() >= kMostShapes / 2) ForgetShapes();
+  }
+  const auto [known, added] = shapes_.try_emplace(key);
+  Shape& shape = known->second;
+  if (added) shape = {{numbers.begin(), numbers.end()}, CountsIn(numbers, buffer_.size * 8)};
+  shape.highest = std::max(shape.highest, address);
+  if (shape.starts.contains(address)) return shape;
+  if (shape.starts.size() >= kMostStarts) shape.starts.clear();
+
+  std::vector<Bytes>& lengths = shape.starts[address];
+  const Bytes own = uploads_.at(address).size;
+  for (const std::uint64_t count : shape.counts) {
+    for (Bytes length = count; length <= count * kLargestElement; length *= 2) {
+      if (length > own && length <= Bound(shape) && IsBoundary(address + length))
+        lengths.push_back(length);
+    }
+  }
+  return shape;
+}
+
+void Uploads::Judge(Shape& shape, std::uint64_t role) {
+  if (shape.size > 0 || shape.starts.size() < kStartsToTrust) return;
+  // A few are enough to tell.
+  std::vector<Bytes> sizes;
+  for (const auto& [start, lengths] : shape.starts) {
+    if (sizes.size() < 8 * kStartsToTrust) sizes.push_back(TensorAt(start));
+  }
+  const Bytes least = std::ranges::min(sizes);
+  if (std::cmp_less(std::ranges::count(sizes, least), kStartsToTrust) ||
+      !SpellsOut(shape.counts, least)) {
+    return;
+  }
+  shape.size = least;
+  std::vector<const Shape*>& siblings = trusted_[role];
+  if (siblings.size() == kMostTrusted) siblings.erase(siblings.begin() + (kMostTrusted / 2));
+  siblings.push_back(&shape);
+}
+
+// A launch reads more than a trusted one only by as much as its numbers are larger.
+std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t role) const {
+  const auto siblings = trusted_.find(role);
+  if (siblings == trusted_.end()) return std::nullopt;
+  const auto bound = static_cast<double>(Bound(shape));
+  double least = bound;
+  for (const Shape* sibling : siblings->second) {
+    if (sibling->numbers.size() != shape.numbers.size()) continue;
+    const auto size = static_cast<double>(sibling->size);
+    std::vector<double> ratios;
+    for (std::size_t i = 0; i < shape.numbers.size(); ++i) {
+      const double ratio = static_cast<double>(shape.numbers[i]) /
+                           static_cast<double>(std::max<std::uint64_t>(sibling->numbers[i], 1));
+      // Whatever has grown by more than the buffer allows is no length.
+      if (ratio > 1 && size * ratio <= bound * (1 + (4 * kRounding))) ratios.push_back(ratio);
+    }
+    std::ranges::sort(ratios);
+    double reach = size;
+    for (std::size_t i = 0; i < ratios.size(); ++i) {
+      // One length shows in several numbers.
+      if (i + 1 == ratios.size() || ratios[i + 1] > ratios[i] * (1 + kRounding)) reach *= ratios[i];
+    }
+    least = std::min(least, reach);
+  }
+  return static_cast<Bytes>(std::ceil(least));
+}
+
+std::optional<Bytes> Uploads::Reach(std::uint64_t address, std::uint64_t role,
+                                    std::span<const std::uint64_t> numbers) {
+  const auto upload = uploads_.find(address);
+  if (upload == uploads_.end()) return std::nullopt;
+  upload->second.named = true;
+  Shape& shape = Note(address, role, numbers);
+  Judge(shape, role);
+
+  Bytes reach = std::max(shape.size, upload->second.size);
+  if (shape.size == 0) {
+    const Bytes tensor = TensorAt(address);
+    std::optional<Bytes> guess = Extrapolate(shape, role);
+    if (!guess && tensor <= kLargestTiny && address != buffer_.address &&
+        SpellsOut(shape.counts, tensor)) {
+      for (const std::uint64_t number : numbers) {
+        if (number < kLeastFloat) guess = std::max(guess.value_or(0), number * kLargestElement);
+      }
+    }
+    if (!guess) return std::nullopt;
+    reach = std::max(tensor, *guess);
+  }
+  for (const Bytes length : shape.starts.at(address)) {
+    if (length <= Bound(shape)) reach = std::max(reach, length);
+  }
+  return std::min(reach, buffer_.end() - address);
+}
+
+std::vector<Range> Uploads::Tensors() const {
+  std::vector<Range> tensors;
+  for (const auto& [start, upload] : uploads_) {
+    if (upload.named) tensors.push_back({start, TensorAt(start)});
+  }
+  return tensors;
+}
+
+}  // namespace forefetch

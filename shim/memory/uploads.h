@@ -1,0 +1,70 @@
+// Guesses at the tensors of a buffer that was filled one upload at a time.
+//
+// A kernel that is given an upload's start may read that tensor, or sweep on through the buffer.
+// What tells the two apart is the rest of the launch: its *shape*, the numbers that it is given.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
+#include "shim/memory/range.h"
+
+namespace forefetch {
+
+// Not thread-safe.
+class Uploads {
+ public:
+  // A shape is trusted once it has been given this many tensors of one size.
+  static constexpr std::size_t kStartsToTrust = 4;
+
+  explicit Uploads(Range buffer) : buffer_(buffer) {}
+
+  void Add(Range upload);
+  bool Starts(std::uint64_t address) const { return uploads_.contains(address); }
+
+  // How many bytes a launch may use from `address` on, or nothing if it may use any of the buffer.
+  // `role` stands for the kernel and the argument, and its launches have `numbers` in one order.
+  std::optional<Bytes> Reach(std::uint64_t address, std::uint64_t role,
+                             std::span<const std::uint64_t> numbers);
+
+  // Those whose starts launches have named.
+  std::vector<Range> Tensors() const;
+
+ private:
+  struct Upload {
+    Bytes size = 0;
+    bool named = false;
+  };
+  struct Shape {
+    std::vector<std::uint64_t> numbers;
+    std::vector<std::uint64_t> counts;  // Each number, and each product of two.
+    // For each start that it was given: the lengths that its counts spell out, and that would end
+    // where an upload does.
+    absl::flat_hash_map<std::uint64_t, std::vector<Bytes>> starts{};
+    std::uint64_t highest = 0;
+    Bytes size = 0;  // Of its tensors, once it is trusted.
+  };
+
+  void Cut(std::uint64_t address);
+  // A tensor may have come in pieces, so it runs to the next start that a launch has named.
+  Bytes TensorAt(std::uint64_t start) const;
+  bool IsBoundary(std::uint64_t address) const;
+  // No launch of that shape reaches further, or one of them would have left the buffer.
+  Bytes Bound(const Shape& shape) const { return buffer_.end() - shape.highest; }
+  Shape& Note(std::uint64_t address, std::uint64_t role, std::span<const std::uint64_t> numbers);
+  void Judge(Shape& shape, std::uint64_t role);
+  std::optional<Bytes> Extrapolate(const Shape& shape, std::uint64_t role) const;
+  void ForgetShapes();
+
+  const Range buffer_;
+  absl::btree_map<std::uint64_t, Upload> uploads_;
+  absl::node_hash_map<std::uint64_t, Shape> shapes_;
+  absl::flat_hash_map<std::uint64_t, std::vector<const Shape*>> trusted_;  // By role.
+};
+
+}  // namespace forefetch

@@ -1,0 +1,120 @@
+#include "shim/runtime/uploaded_buffer.h"
+
+#include <cstring>
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "base/streaming_advice.h"
+#include "tracer/cupti/clock.h"
+#include "tracer/record/recorder.h"
+
+namespace forefetch {
+namespace {
+
+// Kernels read a little past a tensor, for padding or for a stencil's halo.
+constexpr Bytes kHalo = KiB(256);
+constexpr std::uint64_t kMostPatience = 1 << 16;
+// After this many times the patience, a sweep is taken for a single event, and not for a habit.
+constexpr std::uint64_t kLongCalm = 64;
+
+using Numbers = absl::InlinedVector<std::uint64_t, 128>;
+
+// Every 32 and 64 bits of a launch that may tell a length. Of addresses, only a later one in the
+// same buffer may.
+Numbers NumbersOf(const ExtentGuide::Argument& argument, Range rest, const RegionMap& regions) {
+  const Launch& launch = argument.launch;
+  Numbers numbers = {launch.blocks, launch.threads, launch.blocks * launch.threads};
+  launch.ForEachArgument(argument.kernel, [&](std::span<const char> bytes, std::size_t) {
+    for (std::uint64_t word = 0; !bytes.empty(); word = 0) {
+      const std::size_t size = std::min(bytes.size(), sizeof word);
+      std::memcpy(&word, bytes.data(), size);
+      bytes = bytes.subspan(size);
+      if (size < sizeof word) {
+        numbers.push_back(word);
+      } else if (word - rest.address <= rest.size) {
+        numbers.insert(numbers.end(), {word - rest.address, 0, 0});
+      } else if (regions.Find(word, RegionMap::kWidestMargin)) {
+        numbers.insert(numbers.end(), {0, 0, 0});
+      } else {
+        numbers.insert(numbers.end(), {word, word & UINT32_MAX, word >> 32U});
+      }
+    }
+    return true;
+  });
+  return numbers;
+}
+
+}  // namespace
+
+void UploadedBuffer::NoteUpload(Process& process, Range destination) {
+  const Options& options = process.options();
+  if (options.no_stream || options.far_only || options.no_replay) return;
+  const std::optional<RegionMap::Entry> entry = process.regions().Find(destination.address);
+  if (!entry || !entry->owner || entry->has_tensors || !entry->region.range().Covers(destination))
+    return;
+  std::shared_ptr<ExtentGuide> guide = entry->guide;
+  if (!guide && IsBulky(entry->region.size(), entry->owner->granularity().budget)) {
+    guide =
+        process.regions().Guide(entry->region, std::make_shared<UploadedBuffer>(process, *entry));
+  }
+  if (guide) guide->NoteUpload(destination);
+}
+
+void UploadedBuffer::NoteUpload(Range range) {
+  const absl::MutexLock lock(&mutex_);
+  uploads_.Add(range);
+}
+
+void UploadedBuffer::Split(Device& owner) {
+  Verbose("the buffer at %p streams a tensor at a time", reinterpret_cast<void*>(region_.address));
+  split_ = true;
+  WithdrawOversizedNote();
+  const Bytes segment = owner.granularity().SegmentSize(region_.size());
+  for (Bytes offset = 0; offset < region_.size(); offset += segment)
+    owner.engine().Revive({region_.id, {region_.address + offset, segment}});
+  if (!owner.Carve(region_)) return;
+  for (const Range& tensor : uploads_.Tensors()) {
+    ProcessCounters().tensors.fetch_add(1, std::memory_order_relaxed);
+    if (!tracer::Recording()) continue;
+    tracer::Record(
+        tracer::Tensor{tracer::Now(), region_.id, tensor.address - region_.address, tensor.size});
+  }
+}
+
+void UploadedBuffer::Join(Device& owner) {
+  split_ = false;
+  patience_ =
+      understood_ > kLongCalm * patience_ ? kLeastPatience : std::min(2 * patience_, kMostPatience);
+  owner.engine().Revive(region_.span());
+}
+
+ExtentGuide::Reach UploadedBuffer::Follow(CUdeviceptr address, const Argument* argument) {
+  const Range whole = region_.range();
+  const std::shared_ptr<Device> owner = owner_.lock();
+  if (owner == nullptr) return {whole};
+  const absl::MutexLock lock(&mutex_);
+  std::optional<Bytes> reach;
+  if (argument != nullptr && !argument->kernel.walks_backwards && uploads_.Starts(address)) {
+    reach =
+        uploads_.Reach(address, StableMix(argument->kernel.family, argument->word),
+                       NumbersOf(*argument, {address, whole.end() - address}, process_.regions()));
+  } else if (argument != nullptr && argument->stray && split_) {
+    return {{address, 1}};
+  }
+  if (!reach || IsBulky(*reach, owner->granularity().budget)) {
+    if (split_) {
+      Verbose("%s may use all of the buffer at %p",
+              argument != nullptr ? argument->kernel.name.c_str() : "the program",
+              reinterpret_cast<void*>(region_.address));
+      Join(*owner);
+    }
+    understood_ = 0;
+    return {whole};
+  }
+  if (++understood_ >= patience_ && !split_) Split(*owner);
+  if (!split_) return {whole};
+  const CUdeviceptr from = std::max<CUdeviceptr>(address - kHalo, whole.address);
+  return {{from, std::min<CUdeviceptr>(address + *reach + kHalo, whole.end()) - from}};
+}
+
+}  // namespace forefetch
