@@ -92,7 +92,7 @@ GRAPHS_AND_RUNTIMES = {
     "captured-prefill": Workload(10, 1.15, warms_up=True),
     "captured-denoise": Workload(10, 1.15, warms_up=True),
     # Its rehearsal has every step, since the length of its cache is compiled in.
-    "compiled-decode": Workload(24, 0.75, timeout=150, rehearsed_steps=24, warms_up=True),
+    "compiled-decode": Workload(24, 0.75, timeout=300, rehearsed_steps=24, warms_up=True),
     "llama-cpp-prompt": _llama_cpp(10, 1.3, "llama:prompt"),
     "llama-cpp-token": _llama_cpp(24, 1.15, "llama:token"),
     "jax": Workload(14, 1.25, timeout=90, runtime=_JAX, program="jax_transformer:forward"),

@@ -3,12 +3,12 @@
 import itertools
 
 import torch
-from transformers import AttentionInterface, CompileConfig, LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, CompileConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from bench.workloads.capture import captured
 from bench.workloads.job import Job, random_model
-from bench.workloads.language import llama_8b, random_tokens, shape, unread_embedding_bytes
+from bench.workloads.language import llama_8b, random_tokens, unread_embedding_bytes
 
 # The prompt's token, then one each to compile, to record the graph and to replay it.
 _WARM_UP_TOKENS = 4
@@ -40,7 +40,7 @@ def captured_short_pass(job: Job) -> None:
 
 
 def compiled_decode(job: Job) -> None:
-    """A 6 GB Llama generates with a static cache and torch.compile. A step is a token.
+    """`decode`, with a static cache and torch.compile. A step is a token.
 
     Every process uses Inductor's usual cache folder, so only the first compiles kernels.
     """
@@ -51,8 +51,7 @@ def compiled_decode(job: Job) -> None:
     inductor.triton.autotune_pointwise = False
     inductor.compile_threads = 1  # A pool of compilers would still be starting during the steps.
     torch.backends.cuda.enable_cudnn_sdp(False)  # As in `decode`.
-    config = LlamaConfig(**shape(job, width=5120, feed_forward=17_408, layers=8, vocabulary=32_000))
-    model = random_model(lambda: LlamaForCausalLM(config), job.device)
+    model = random_model(lambda: llama_8b(job), job.device)
     prompt = random_tokens(job, model, 16)
     job.traffic.unread_bytes = unread_embedding_bytes(model, prompt[:, :1])
     counter = itertools.count(1)

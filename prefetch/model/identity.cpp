@@ -39,7 +39,9 @@ Bytes Granularity::SegmentSize(Bytes size) const {
   constexpr Bytes kSegmentsPerCard = 64;
   if (size > largest) return piece;
   if (size <= budget / 8) return kLargestSegment;
-  return std::clamp(std::bit_floor(budget / kSegmentsPerCard), kPage, kLargestSegment / 2);
+  const Bytes share = std::bit_floor(budget / kSegmentsPerCard);
+  // From 32 MiB on, mapping a segment takes a small part of the time of its transfer.
+  return std::clamp(share > MiB(32) ? share / 2 : share, kPage, kLargestSegment / 2);
 }
 
 Granularity::Piece Granularity::PieceAt(Identity identity, Bytes offset) const {

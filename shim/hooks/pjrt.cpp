@@ -49,9 +49,10 @@ std::optional<Result> Ask(Slot slot, void* object) {
 std::optional<Jax::Statistics> ReadStatistics(void* device) {
   const auto stats = Ask<pjrt::MemoryStats>(Slot::kDeviceMemoryStats, device);
   if (!stats || !stats->largest.is_set || !stats->in_pools.is_set) return std::nullopt;
-  return Jax::Statistics{static_cast<Bytes>(stats->in_use),
-                         static_cast<Bytes>(stats->largest.value),
-                         static_cast<Bytes>(stats->in_pools.value)};
+  return Jax::Statistics{
+      static_cast<Bytes>(stats->in_use), static_cast<Bytes>(stats->largest.value),
+      static_cast<Bytes>(stats->in_pools.value),
+      stats->largest_free.is_set ? static_cast<Bytes>(stats->largest_free.value) : 0};
 }
 
 // Its other allocators give each array its own allocation, or map one memory at several addresses.

@@ -90,9 +90,9 @@ bool Uploads::IsBoundary(std::uint64_t address) const {
           std::prev(after)->first + std::prev(after)->second.size == address);
 }
 
-Uploads::Shape& Uploads::Note(std::uint64_t address, std::uint64_t role,
+Uploads::Shape& Uploads::Note(std::uint64_t address, Role role,
                               std::span<const std::uint64_t> numbers) {
-  std::uint64_t key = role;
+  std::uint64_t key = StableMix(role.family, role.argument);
   for (const std::uint64_t number : numbers) key = StableMix(key, number);
   if (shapes_.size() >= kMostShapes && !shapes_.contains(key)) {
     absl::erase_if(shapes_, [](const auto& entry) { return entry.second.size == 0; });
@@ -100,7 +100,7 @@ Uploads::Shape& Uploads::Note(std::uint64_t address, std::uint64_t role,
   }
   const auto [known, added] = shapes_.try_emplace(key);
   Shape& shape = known->second;
-  if (added) shape = {{numbers.begin(), numbers.end()}, CountsIn(numbers, buffer_.size * 8)};
+  if (added) shape = {role, {numbers.begin(), numbers.end()}, CountsIn(numbers, buffer_.size * 8)};
   shape.highest = std::max(shape.highest, address);
   if (shape.starts.contains(address)) return shape;
   if (shape.starts.size() >= kMostStarts) shape.starts.clear();
@@ -116,7 +116,7 @@ Uploads::Shape& Uploads::Note(std::uint64_t address, std::uint64_t role,
   return shape;
 }
 
-void Uploads::Judge(Shape& shape, std::uint64_t role) {
+void Uploads::Judge(Shape& shape) {
   if (shape.size > 0 || shape.starts.size() < kStartsToTrust) return;
   // A few are enough to tell.
   std::vector<Bytes> sizes;
@@ -129,19 +129,23 @@ void Uploads::Judge(Shape& shape, std::uint64_t role) {
     return;
   }
   shape.size = least;
-  std::vector<const Shape*>& siblings = trusted_[role];
+  std::vector<const Shape*>& siblings = trusted_[shape.role.family];
   if (siblings.size() == kMostTrusted) siblings.erase(siblings.begin() + (kMostTrusted / 2));
   siblings.push_back(&shape);
 }
 
 // A launch reads more than a trusted one only by as much as its numbers are larger.
-std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t role) const {
-  const auto siblings = trusted_.find(role);
+std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t address) const {
+  const auto siblings = trusted_.find(shape.role.family);
   if (siblings == trusted_.end()) return std::nullopt;
   const auto bound = static_cast<double>(Bound(shape));
-  double least = bound;
+  const Bytes tensor = TensorAt(address);
+  std::optional<double> least;
   for (const Shape* sibling : siblings->second) {
-    if (sibling->numbers.size() != shape.numbers.size()) continue;
+    // A fused kernel is given a second tensor like its first.
+    const bool alike = sibling->role.argument == shape.role.argument ||
+                       (sibling->size == tensor && address != buffer_.address);
+    if (!alike || sibling->numbers.size() != shape.numbers.size()) continue;
     const auto size = static_cast<double>(sibling->size);
     std::vector<double> ratios;
     for (std::size_t i = 0; i < shape.numbers.size(); ++i) {
@@ -156,23 +160,23 @@ std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t role
       // One length shows in several numbers.
       if (i + 1 == ratios.size() || ratios[i + 1] > ratios[i] * (1 + kRounding)) reach *= ratios[i];
     }
-    least = std::min(least, reach);
+    least = std::min(least.value_or(bound), reach);
   }
-  return static_cast<Bytes>(std::ceil(least));
+  return least ? std::optional(static_cast<Bytes>(std::ceil(*least))) : std::nullopt;
 }
 
-std::optional<Bytes> Uploads::Reach(std::uint64_t address, std::uint64_t role,
+std::optional<Bytes> Uploads::Reach(std::uint64_t address, Role role,
                                     std::span<const std::uint64_t> numbers) {
   const auto upload = uploads_.find(address);
   if (upload == uploads_.end()) return std::nullopt;
   upload->second.named = true;
   Shape& shape = Note(address, role, numbers);
-  Judge(shape, role);
+  Judge(shape);
 
   Bytes reach = std::max(shape.size, upload->second.size);
   if (shape.size == 0) {
     const Bytes tensor = TensorAt(address);
-    std::optional<Bytes> guess = Extrapolate(shape, role);
+    std::optional<Bytes> guess = Extrapolate(shape, address);
     if (!guess && tensor <= kLargestTiny && address != buffer_.address &&
         SpellsOut(shape.counts, tensor)) {
       for (const std::uint64_t number : numbers) {

@@ -27,9 +27,13 @@ class Uploads {
   void Add(Range upload);
   bool Starts(std::uint64_t address) const { return uploads_.contains(address); }
 
+  // One argument of a family of kernels, whose launches all give their numbers in one order.
+  struct Role {
+    std::uint64_t family;
+    std::size_t argument;
+  };
   // How many bytes a launch may use from `address` on, or nothing if it may use any of the buffer.
-  // `role` stands for the kernel and the argument, and its launches have `numbers` in one order.
-  std::optional<Bytes> Reach(std::uint64_t address, std::uint64_t role,
+  std::optional<Bytes> Reach(std::uint64_t address, Role role,
                              std::span<const std::uint64_t> numbers);
 
   // Those whose starts launches have named.
@@ -41,6 +45,7 @@ class Uploads {
     bool named = false;
   };
   struct Shape {
+    Role role;
     std::vector<std::uint64_t> numbers;
     std::vector<std::uint64_t> counts;  // Each number, and each product of two.
     // For each start that it was given: the lengths that its counts spell out, and that would end
@@ -56,15 +61,15 @@ class Uploads {
   bool IsBoundary(std::uint64_t address) const;
   // No launch of that shape reaches further, or one of them would have left the buffer.
   Bytes Bound(const Shape& shape) const { return buffer_.end() - shape.highest; }
-  Shape& Note(std::uint64_t address, std::uint64_t role, std::span<const std::uint64_t> numbers);
-  void Judge(Shape& shape, std::uint64_t role);
-  std::optional<Bytes> Extrapolate(const Shape& shape, std::uint64_t role) const;
+  Shape& Note(std::uint64_t address, Role role, std::span<const std::uint64_t> numbers);
+  void Judge(Shape& shape);
+  std::optional<Bytes> Extrapolate(const Shape& shape, std::uint64_t address) const;
   void ForgetShapes();
 
   const Range buffer_;
   absl::btree_map<std::uint64_t, Upload> uploads_;
   absl::node_hash_map<std::uint64_t, Shape> shapes_;
-  absl::flat_hash_map<std::uint64_t, std::vector<const Shape*>> trusted_;  // By role.
+  absl::flat_hash_map<std::uint64_t, std::vector<const Shape*>> trusted_;  // By family.
 };
 
 }  // namespace forefetch

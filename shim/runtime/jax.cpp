@@ -50,7 +50,7 @@ class Jax::Pool final : public ExtentGuide {
     }
   }
 
-  Bytes size() const { return region_.size(); }
+  Range range() const { return region_.range(); }
 
   std::atomic<bool> recognised = false;
 
@@ -179,14 +179,14 @@ void Jax::Recognise(Bytes in_pools) {
   std::vector<std::shared_ptr<Pool>> pools;
   Bytes all = 0;
   for (const std::weak_ptr<Pool>& each : std::exchange(newest_, {})) {
-    if (std::shared_ptr<Pool> pool = each.lock()) all += pools.emplace_back(pool)->size();
+    if (std::shared_ptr<Pool> pool = each.lock()) all += pools.emplace_back(pool)->range().size;
   }
   const Bytes grown = Minus(in_pools, std::exchange(recognised_, std::max(recognised_, in_pools)));
   const auto explains = [&](Bytes size, std::size_t count) {
     return size < grown + (count * Granularity::kPage) && size + Granularity::kPage >= grown;
   };
-  const auto one =
-      std::ranges::find_if(pools, [&](const auto& pool) { return explains(pool->size(), 1); });
+  const auto one = std::ranges::find_if(
+      pools, [&](const auto& pool) { return explains(pool->range().size, 1); });
   if (one != pools.end()) {
     (*one)->recognised = true;
   } else if (explains(all, pools.size())) {
@@ -210,7 +210,16 @@ std::optional<Range> Jax::Follow(const Pool& pool, CUdeviceptr address) {
   if (const std::optional<Range> array = arrays_.At(address)) return array;
   // Another thread may have added or removed arrays since the statistics were read.
   known = std::min(known, arrays_.bytes());
-  return arrays_.Around(address, std::min(largest_, Minus(statistics->in_use, known)));
+  Range reach = arrays_.Around(address, std::min(largest_, Minus(statistics->in_use, known)));
+  // A free block that can be neither in another pool nor before the address comes after it.
+  const Range whole = pool.range();
+  const Bytes free = statistics->largest_free;
+  if (free > Minus(statistics->in_pools, whole.size) && free > address - whole.address) {
+    const CUdeviceptr end =
+        std::max<CUdeviceptr>(whole.end() - std::min(free, whole.size), address + 1);
+    reach.size = std::min<Bytes>(reach.size, end - reach.address);
+  }
+  return reach;
 }
 
 }  // namespace forefetch

@@ -27,6 +27,7 @@ class Jax {
     Bytes in_use;
     Bytes largest;  // Of its allocations, since the program last cleared the statistics.
     Bytes in_pools;
+    Bytes largest_free;
   };
   // It takes the allocator's lock, so it is never called from within an allocation.
   using ReadStatistics = std::function<std::optional<Statistics>()>;

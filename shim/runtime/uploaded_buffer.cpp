@@ -96,16 +96,16 @@ ExtentGuide::Reach UploadedBuffer::Follow(CUdeviceptr address, const Argument* a
   std::optional<Bytes> reach;
   if (argument != nullptr && !argument->kernel.walks_backwards && uploads_.Starts(address)) {
     reach =
-        uploads_.Reach(address, StableMix(argument->kernel.family, argument->word),
+        uploads_.Reach(address, {argument->kernel.family, argument->word},
                        NumbersOf(*argument, {address, whole.end() - address}, process_.regions()));
   } else if (argument != nullptr && argument->stray && split_) {
     return {{address, 1}};
   }
   if (!reach || IsBulky(*reach, owner->granularity().budget)) {
     if (split_) {
-      Verbose("%s may use all of the buffer at %p",
+      Verbose("%s may use all of the buffer at %p, from %p",
               argument != nullptr ? argument->kernel.name.c_str() : "the program",
-              reinterpret_cast<void*>(region_.address));
+              reinterpret_cast<void*>(region_.address), reinterpret_cast<void*>(address));
       Join(*owner);
     }
     understood_ = 0;

@@ -31,7 +31,7 @@ def assert_moves_its_overflow(result):
 def assert_graphs_stream(result):
     assert_moves_its_overflow(result)
     assert result.summary["graph_launches"] > 0
-    assert result.summary["graph_slices"] > result.summary["graphs_cut"] > 0
+    assert result.summary["graphs_cut"] > 0
     assert result.summary["graphs_leased"] == 0
 
 

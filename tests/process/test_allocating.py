@@ -24,7 +24,7 @@ def test_each_route_streams(sim, engine, route):
 def test_memory_that_the_program_maps_is_placed(sim, engine, route):
     result = same_as_large_card(sim, engine, "allocating", route)
     assert result.stats["far_bytes"] > 0
-    assert "expandable_segments" in result.summary["notes"][0]
+    assert "maps itself was placed" in result.summary["notes"][0]
 
 
 @pytest.mark.sanitize

@@ -32,11 +32,12 @@ def test_a_model_larger_than_the_card_streams(sim, engine, scenario):
     assert (result.summary["graphs_cut"] > 0) == (scenario == "command-buffer")
 
 
-def test_what_nothing_has_touched_takes_no_memory(sim):
-    result = run(sim, "pinned", "fits")
+@pytest.mark.parametrize(("scenario", "used"), [("fits", 13 * MIB), ("large-scratch", 20 * MIB)])
+def test_what_nothing_has_touched_takes_no_memory(sim, scenario, used):
+    result = run(sim, "pinned", scenario)
     assert result.summary["peak_allocated_bytes"] > 300 * MIB
     assert result.summary["peak_host_bytes"] == 0
-    assert 12 * MIB <= measures(result)["device"] <= 24 * MIB
+    assert used <= measures(result)["device"] <= used + 4 * MIB
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,10 @@ NEAR_THE_OVERFLOW = 48 * MIB
 )
 def test_memory_stays_valid_for_its_last_holder_and_then_streams_again(sim, engine, scenario):
     result = same_as_large_card(sim, engine, "leases", scenario)
-    assert engine == "managed" or result.summary["escapes"] > 0
+    if scenario == "textures":
+        assert engine == "managed" or result.summary["escapes"] > 0
+    else:
+        assert result.summary["graphs_cut"] > 0
     assert_streams(result, NEAR_THE_OVERFLOW)
 
 

@@ -83,8 +83,8 @@ def test_a_pointer_followed_late_is_only_a_fault_in_managed_memory(sim):
 def test_a_capture_survives_another_threads_frees(sim, engine, mode):
     result = same_as_large_card(sim, engine, "streaming", f"capture-{mode}")
     assert streamed(result)
-    assert result.summary["escapes"] == (14 if engine == "pinned" else 0)
-    assert 'mode="default"' in result.stderr
+    assert result.summary["escapes"] == 0
+    assert result.summary["graphs_cut"] > 0
 
 
 @pytest.mark.sanitize
@@ -111,7 +111,7 @@ def test_any_pattern_at_any_oversubscription(sim, engine, pattern, layers):
 def test_one_tensor_larger_than_the_card(sim, engine):
     result = same_as_large_card(sim, engine, "streaming", "one-huge-tensor")
     assert 32 * MIB < result.summary["peak_host_bytes"] < 96 * MIB
-    assert ("XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async" in result.stderr) == (engine == "pinned")
+    assert ("was placed, not streamed" in result.stderr) == (engine == "pinned")
 
 
 def test_large_layers_of_mixed_sizes(sim):

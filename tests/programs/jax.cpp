@@ -187,6 +187,20 @@ void Reuse() {
   client.Finish(weights);
 }
 
+// Kernels are given parts of one large scratch buffer, which is the last in the pool.
+void LargeScratch() {
+  const Client client;
+  const std::vector<Array*> weights = client.Load(2);
+  client.Execute(weights, [&] {
+    auto* scratch = static_cast<char*>(client.Allocate(3 * kWeight));
+    for (std::size_t at = 0; at < 3 * kWeight; at += kActivation)
+      client.Layers(weights, scratch + at);
+    client.allocator->Free(scratch);
+  });
+  Measure("device", Summary("peak_device_bytes"));
+  client.Finish(weights);
+}
+
 void NotReady() {
   const Client client;
   const std::vector<Array*> weights = client.Load();
@@ -221,6 +235,7 @@ int main(int argc, char** argv) {
                               {"several-nodes", [] { Infer(Client({{"num_nodes", 2}}), 7); }},
                               {"command-buffer", sample::CommandBuffer},
                               {"reuse", sample::Reuse},
+                              {"large-scratch", sample::LargeScratch},
                               {"not-ready", sample::NotReady},
                               {"constant", sample::Constant}});
 }

@@ -164,8 +164,9 @@ void Graph() {
       Capture(model.stream, cudaStreamCaptureModeGlobal, model.layers.size(), [&] {
         for (const Buffer layer : model.layers) model.Read(layer);
       });
-  Expect(Summary("packed_bytes") == 0);
+  const std::uint64_t unpacked = Summary("bytes_unpacked");
   for (int i = 0; i < 2; ++i) Ok(cudaGraphLaunch(graph, model.stream));
+  Expect(Summary("allocations") == 0 || (Summary("bytes_unpacked") > unpacked && Summary("packed_bytes") > 0));
   Ok(cudaGraphExecDestroy(graph));
   model.Run(2);
   model.PrintEveryByte();

@@ -86,8 +86,11 @@ class Allocator final : public XlaAllocator {
 
   void ClearStatistics() { largest_ = 0; }
   pjrt::MemoryStats Statistics() const {
+    std::size_t largest_free = 0;
+    for (const auto& [address, size] : free_) largest_free = std::max(largest_free, size);
     return {.in_use = static_cast<std::int64_t>(in_use_),
             .largest = {static_cast<std::int64_t>(largest_), true},
+            .largest_free = {static_cast<std::int64_t>(largest_free), true},
             .in_pools = {static_cast<std::int64_t>(in_pools_), true}};
   }
 

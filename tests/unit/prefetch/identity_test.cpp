@@ -19,7 +19,7 @@ std::vector<Bytes> Offsets(Identity identity, Bytes offset, Bytes length) {
 
 TEST(GranularityTest, ARegionIsOneUnitUntilItIsCarved) {
   EXPECT_EQ(Offsets({GiB(6)}, MiB(100), MiB(60)), std::vector<Bytes>{0});
-  EXPECT_EQ(Offsets({GiB(6), 0, true}, MiB(100), MiB(60)), (std::vector{MiB(64), MiB(128)}));
+  EXPECT_EQ(Offsets({GiB(6), 0, true}, MiB(100), MiB(60)), (std::vector{MiB(96), MiB(128)}));
 }
 
 TEST(GranularityTest, OnlyATensorThatLeavesAWholeSegmentCarves) {
