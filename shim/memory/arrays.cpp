@@ -1,6 +1,7 @@
 #include "shim/memory/arrays.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace forefetch {
 
@@ -17,6 +18,7 @@ bool Arrays::Add(Handle handle, Range range) {
   ranges_.emplace(handle, range);
   by_end_.emplace(range.end(), Array{range, handle});
   bytes_ += range.size;
+  widest_between_.reset();
   return true;
 }
 
@@ -25,6 +27,7 @@ std::optional<Range> Arrays::Remove(Handle handle) {
   if (node.empty()) return std::nullopt;
   by_end_.erase(node.mapped().end());
   bytes_ -= node.mapped().size;
+  widest_between_.reset();
   return node.mapped();
 }
 
@@ -41,6 +44,21 @@ Range Arrays::Around(std::uint64_t address, Bytes largest) const {
   if (after != by_end_.end()) to = std::min(to, after->second.range.address);
   if (after != by_end_.begin()) from = std::max(from, std::prev(after)->first);
   return {from, to - from};
+}
+
+Bytes Arrays::WidestGapBefore(Range pool, std::uint64_t address) {
+  const Bytes all = address - pool.address;
+  if (by_end_.empty()) return all;
+  const std::uint64_t first = by_end_.begin()->second.range.address;
+  if (!widest_between_) {
+    std::uint64_t previous = first;
+    widest_between_ = 0;
+    for (const auto& [end, array] : by_end_)
+      widest_between_ =
+          std::max(*widest_between_, array.range.address - std::exchange(previous, end));
+  }
+  return std::min(all, std::max({Minus(first, pool.address), *widest_between_,
+                                 Minus(address, by_end_.rbegin()->first)}));
 }
 
 }  // namespace forefetch

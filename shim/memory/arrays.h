@@ -25,6 +25,8 @@ class Arrays {
   std::optional<Range> At(std::uint64_t address) const;
   // Covers any allocation of up to `largest` bytes that holds the address, and no known array.
   Range Around(std::uint64_t address, Bytes largest) const;
+  // No free block of the pool that lies before the address is larger.
+  Bytes WidestGapBefore(Range pool, std::uint64_t address);
 
  private:
   struct Array {
@@ -35,6 +37,7 @@ class Arrays {
   absl::flat_hash_map<Handle, Range> ranges_;
   absl::btree_map<std::uint64_t, Array> by_end_;
   Bytes bytes_ = 0;
+  std::optional<Bytes> widest_between_;  // Of the gaps between two arrays.
 };
 
 }  // namespace forefetch

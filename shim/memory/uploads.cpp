@@ -135,34 +135,52 @@ void Uploads::Judge(Shape& shape) {
 }
 
 // A launch reads more than a trusted one only by as much as its numbers are larger.
+double Uploads::Growth(const Shape& shape, const Shape& sibling, Bytes tensor) const {
+  const auto size = static_cast<double>(sibling.size);
+  const double most = static_cast<double>(Bound(shape)) / size * (1 + (4 * kRounding));
+  const double own = static_cast<double>(tensor) / size;
+  std::vector<double> ratios;
+  double largest_argument = 1;
+  bool explained = false;
+  for (std::size_t i = 0; i < shape.numbers.size(); ++i) {
+    const double ratio = static_cast<double>(shape.numbers[i]) /
+                         static_cast<double>(std::max<std::uint64_t>(sibling.numbers[i], 1));
+    // Whatever has grown by more than the buffer allows is no length.
+    if (ratio <= 1 || ratio > most) continue;
+    ratios.push_back(ratio);
+    if (i < kGridNumbers) continue;
+    largest_argument = std::max(largest_argument, ratio);
+    explained |= std::abs(ratio - own) < own * 1e-6;
+  }
+  // An argument has grown just as the tensor has, as for a model's output head. Instances of one
+  // template differ in their grids.
+  if (explained) return largest_argument;
+  std::ranges::sort(ratios);
+  double growth = 1;
+  for (std::size_t i = 0; i < ratios.size(); ++i) {
+    // One length shows in several numbers.
+    if (i + 1 == ratios.size() || ratios[i + 1] > ratios[i] * (1 + kRounding)) growth *= ratios[i];
+  }
+  return growth;
+}
+
 std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t address) const {
   const auto siblings = trusted_.find(shape.role.family);
   if (siblings == trusted_.end()) return std::nullopt;
-  const auto bound = static_cast<double>(Bound(shape));
   const Bytes tensor = TensorAt(address);
   std::optional<double> least;
   for (const Shape* sibling : siblings->second) {
     // A fused kernel is given a second tensor like its first.
-    const bool alike = sibling->role.argument == shape.role.argument ||
-                       (sibling->size == tensor && address != buffer_.address);
-    if (!alike || sibling->numbers.size() != shape.numbers.size()) continue;
-    const auto size = static_cast<double>(sibling->size);
-    std::vector<double> ratios;
-    for (std::size_t i = 0; i < shape.numbers.size(); ++i) {
-      const double ratio = static_cast<double>(shape.numbers[i]) /
-                           static_cast<double>(std::max<std::uint64_t>(sibling->numbers[i], 1));
-      // Whatever has grown by more than the buffer allows is no length.
-      if (ratio > 1 && size * ratio <= bound * (1 + (4 * kRounding))) ratios.push_back(ratio);
+    const bool twin = address != buffer_.address &&
+                      (sibling->size == tensor || sibling->size == uploads_.at(address).size);
+    if (sibling->numbers.size() != shape.numbers.size() ||
+        (sibling->role.argument != shape.role.argument && !twin)) {
+      continue;
     }
-    std::ranges::sort(ratios);
-    double reach = size;
-    for (std::size_t i = 0; i < ratios.size(); ++i) {
-      // One length shows in several numbers.
-      if (i + 1 == ratios.size() || ratios[i + 1] > ratios[i] * (1 + kRounding)) reach *= ratios[i];
-    }
-    least = std::min(least.value_or(bound), reach);
+    least = std::min(least.value_or(static_cast<double>(Bound(shape))),
+                     static_cast<double>(sibling->size) * Growth(shape, *sibling, tensor));
   }
-  return least ? std::optional(static_cast<Bytes>(std::ceil(*least))) : std::nullopt;
+  return least ? std::optional(static_cast<Bytes>(std::llround(*least))) : std::nullopt;
 }
 
 std::optional<Bytes> Uploads::Reach(std::uint64_t address, Role role,

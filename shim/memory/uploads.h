@@ -21,6 +21,8 @@ class Uploads {
  public:
   // A shape is trusted once it has been given this many tensors of one size.
   static constexpr std::size_t kStartsToTrust = 4;
+  // A launch's numbers begin with its blocks, the threads of one, and the threads of all.
+  static constexpr std::size_t kGridNumbers = 3;
 
   explicit Uploads(Range buffer) : buffer_(buffer) {}
 
@@ -63,6 +65,7 @@ class Uploads {
   Bytes Bound(const Shape& shape) const { return buffer_.end() - shape.highest; }
   Shape& Note(std::uint64_t address, Role role, std::span<const std::uint64_t> numbers);
   void Judge(Shape& shape);
+  double Growth(const Shape& shape, const Shape& sibling, Bytes tensor) const;
   std::optional<Bytes> Extrapolate(const Shape& shape, std::uint64_t address) const;
   void ForgetShapes();
 

@@ -214,7 +214,8 @@ std::optional<Range> Jax::Follow(const Pool& pool, CUdeviceptr address) {
   // A free block that can be neither in another pool nor before the address comes after it.
   const Range whole = pool.range();
   const Bytes free = statistics->largest_free;
-  if (free > Minus(statistics->in_pools, whole.size) && free > address - whole.address) {
+  if (free > Minus(statistics->in_pools, whole.size) &&
+      free > arrays_.WidestGapBefore(whole, address)) {
     const CUdeviceptr end =
         std::max<CUdeviceptr>(whole.end() - std::min(free, whole.size), address + 1);
     reach.size = std::min<Bytes>(reach.size, end - reach.address);
