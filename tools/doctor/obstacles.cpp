@@ -28,8 +28,7 @@ constexpr auto kObstacles = std::to_array<Obstacle>({
     {"CUDA_INJECTION64_PATH", "", "another tool may hold CUPTI, and faults then go unrecorded"},
     {"TEARDOWN_CUPTI", "1", "torch.profiler will shut CUPTI down for the whole process"},
     {"TF_FORCE_UNIFIED_MEMORY", "1", "XLA takes managed memory itself, which is not redirected"},
-    {"XLA_PYTHON_CLIENT_PREALLOCATE", "true", "JAX takes one huge block, which cannot stream"},
-    {"XLA_PYTHON_CLIENT_ALLOCATOR", "platform", "JAX maps memory itself; cuda_async can stream"},
+    {"XLA_PYTHON_CLIENT_ALLOCATOR", "platform", "JAX maps memory itself; its default can stream"},
     {"LD_PRELOAD", "", "if that library intercepts CUDA too, forefetch's calls will bypass it"},
 });
 
