@@ -57,7 +57,7 @@ extern "C" CUresult cuMemDiscardBatchAsync(CUdeviceptr* addresses, size_t* sizes
   X(GraphMemsetNodeGetParams, ) X(GraphHostNodeGetParams, ) X(GraphChildGraphNodeGetGraph, )      \
   X(GraphEventRecordNodeGetEvent, ) X(GraphEventWaitNodeGetEvent, ) X(GraphCreate, )              \
   X(GraphAddKernelNode, _v2) X(GraphKernelNodeSetAttribute, ) X(GraphInstantiateWithFlags, )      \
-  X(GraphLaunch, ) X(GraphDestroy, ) X(GraphExecDestroy, )                                        \
+  X(GraphLaunch, ) X(GraphDestroy, ) X(GraphExecDestroy, ) X(GraphClone, ) X(FuncSetAttribute, )  \
   FOREFETCH_MANAGED_FUNCTIONS(X)
 // clang-format on
 

@@ -22,7 +22,9 @@ struct Kernel {
   tracer::KernelId id = tracer::kNoKernel;
   KernelKey key{};
   std::string name;
-  std::uint64_t family = 0;  // The same for the instances of one template, given like parameters.
+  // The same for instances of a template that differ only in their constants.
+  std::uint64_t family = 0;
+  std::vector<std::uint64_t> constants;
   bool layout_known = false;
   bool walks_backwards = false;  // It may be given only the end of what it reads.
   std::vector<Parameter> parameters;

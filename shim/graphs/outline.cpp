@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "base/driver.h"
+#include "prefetch/model/engine_traits.h"
 
 namespace forefetch::graphs {
 namespace {
@@ -87,6 +88,39 @@ std::uint32_t KnownAttributes(CUgraphNode node) {
   return known = found;
 }
 
+// The driver knows nothing of it, and a call would wait for the stream where a node does not.
+bool IsPageable(CUmemorytype type, CUdeviceptr address, const Reader::Sources& sources) {
+  return (type == CU_MEMORYTYPE_HOST || type == CU_MEMORYTYPE_UNIFIED) &&
+         !sources.is_redirected(address) &&
+         Cuda().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) !=
+             CUDA_SUCCESS;
+}
+
+// A capture gives a node the one before it in its stream as its first dependency.
+void LinkBranches(Outline& outline, const Dependencies& dependencies,
+                  const std::vector<std::size_t>& positions) {
+  constexpr std::size_t kGrace = kPinnedTraits.costs.grace;
+  std::vector<std::size_t> turns(outline.nodes.size());
+  std::size_t turn = 0;
+  for (const std::size_t position : outline.order) {
+    turns[position] = turn;
+    turn += outline.nodes[position].inner.empty() ? 1 : kGrace;
+  }
+  for (std::size_t node = 0; node < dependencies.size(); ++node) {
+    Step& step = outline.nodes[positions[node]].step;
+    std::size_t before = node;
+    for (std::size_t back = 0; back < kGrace && !dependencies[before].empty(); ++back) {
+      before = dependencies[before].front();
+      if (!outline.nodes[positions[before]].inner.empty()) break;
+      const Step& other = outline.nodes[positions[before]].step;
+      if (step.kernel() != nullptr && other.kernel() != nullptr &&
+          turns[positions[node]] - turns[positions[before]] > kGrace) {
+        step.earlier.push_back(&other);
+      }
+    }
+  }
+}
+
 Obstacle ObstacleOf(CUgraphNodeType type) {
   switch (type) {
     case CU_GRAPH_NODE_TYPE_MEM_ALLOC:
@@ -114,6 +148,13 @@ bool Reader::Check(CUresult result) {
 }
 
 Step Reader::MakeStep(const Parameters& parameters) {
+  if (const auto* copy = std::get_if<CUDA_MEMCPY3D>(&parameters)) {
+    const Transfer transfer = ToTransfer(*copy);
+    if (IsPageable(copy->srcMemoryType, transfer.source.address, sources_) ||
+        IsPageable(copy->dstMemoryType, transfer.destination.address, sources_)) {
+      Meet({"copies pageable memory"});
+    }
+  }
   const auto* kernel = std::get_if<CUDA_KERNEL_NODE_PARAMS_v2>(&parameters);
   if (kernel == nullptr) return {parameters, nullptr};
   if (kernel->ctx != nullptr && kernel->ctx != sources_.context) Meet({"spans several contexts"});
@@ -216,6 +257,7 @@ Outline Reader::Read(CUgraph graph) {
   }
   for (const std::size_t node : DepthFirst(dependencies, all))
     outline.order.push_back(positions[node]);
+  LinkBranches(outline, dependencies, positions);
   return outline;
 }
 

@@ -39,6 +39,7 @@ class Reader {
   struct Sources {
     std::function<std::shared_ptr<const Kernel>(CUfunction)> kernel;
     std::function<std::optional<std::vector<CUgraph>>(CUgraphNode)> bodies;
+    std::function<bool(CUdeviceptr)> is_redirected;
     CUcontext context;  // In which the graph is expected to run.
   };
 

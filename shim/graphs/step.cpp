@@ -7,13 +7,6 @@
 namespace forefetch::graphs {
 namespace {
 
-// A node reads its source when it runs, but a call reads pageable memory at once.
-bool IsPageable(CUdeviceptr address) {
-  CUmemorytype type{};
-  return address != 0 && Cuda().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                                                    address) != CUDA_SUCCESS;
-}
-
 struct Issuer {
   CUresult operator()(std::monostate /*nothing*/) const { return CUDA_SUCCESS; }
 
@@ -28,16 +21,21 @@ struct Issuer {
                                 stream,
                                 const_cast<CUlaunchAttribute*>(attributes.data()),
                                 static_cast<unsigned>(attributes.size())};
-    return Cuda().LaunchKernelEx(&config, ToLaunch(kernel, stream).function, kernel.kernelParams,
-                                 kernel.extra);
+    CUfunction function = ToLaunch(kernel, stream).function;
+    const auto launch = [&] {
+      return Cuda().LaunchKernelEx(&config, function, kernel.kernelParams, kernel.extra);
+    };
+    const CUresult result = launch();
+    // The program may since have lowered the function's limit, which does not bind a node.
+    const bool raised =
+        result == CUDA_ERROR_INVALID_VALUE && kernel.sharedMemBytes > 0 &&
+        Cuda().FuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                static_cast<int>(kernel.sharedMemBytes)) == CUDA_SUCCESS;
+    return raised ? launch() : result;
   }
 
   CUresult operator()(const CUDA_MEMCPY3D& copy) const {
     const Transfer transfer = ToTransfer(copy);
-    if (copy.srcMemoryType != CU_MEMORYTYPE_DEVICE && IsPageable(transfer.source.address)) {
-      if (const CUresult result = Cuda().StreamSynchronize(stream); result != CUDA_SUCCESS)
-        return result;
-    }
     // A row may be longer than any pitch is allowed to be.
     if (copy.Height != 1 || copy.Depth != 1 || transfer.destination.address == 0 ||
         transfer.source.address == 0) {

@@ -46,6 +46,9 @@ class Step {
   CUresult Issue(CUstream stream) const;
 
   std::vector<CUlaunchAttribute> attributes;  // A kernel's.
+  // The kernels just before it on its branch, where others come between them in the order of
+  // running. They may have stored pointers for it to follow.
+  std::vector<const Step*> earlier;
 
  private:
   // What `parameters_` points to.

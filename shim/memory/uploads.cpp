@@ -13,8 +13,7 @@ constexpr Bytes kLargestElement = 16;
 constexpr Bytes kLargestTiny = KiB(64);
 // From here on, 32 bits are more likely a float, or a reciprocal for division, than a count.
 constexpr std::uint64_t kLeastFloat = 1U << 29U;
-// A grid is rounded up to whole blocks.
-constexpr double kRounding = 0.02;
+constexpr Bytes kLargestPadding = 512;
 constexpr std::size_t kMostUploads = 1 << 20;
 constexpr std::size_t kMostShapes = 2048;
 constexpr std::size_t kMostStarts = 1 << 14;
@@ -26,23 +25,37 @@ std::vector<std::uint64_t> Distinct(std::vector<std::uint64_t> values) {
   return values;
 }
 
+// Rows times columns, and those times a few frames or planes.
 std::vector<std::uint64_t> CountsIn(std::span<const std::uint64_t> numbers, Bytes most) {
-  std::vector<std::uint64_t> counts;
-  const std::vector<std::uint64_t> sorted = Distinct({numbers.begin(), numbers.end()});
-  for (auto one = sorted.begin(); one != sorted.end() && *one <= most; ++one) {
-    if (*one == 0) continue;
-    counts.push_back(*one);
-    for (auto other = one; other != sorted.end() && *other <= most / *one; ++other)
-      counts.push_back(*one * *other);
+  constexpr std::uint64_t kFew = 64;
+  std::vector<std::uint64_t> sorted = Distinct({numbers.begin(), numbers.end()});
+  std::erase(sorted, 0);
+  std::vector<std::uint64_t> counts = {1};
+  for (const std::uint64_t largest : {most, most, kFew}) {
+    const std::size_t known = counts.size();
+    for (std::size_t i = 0; i < known; ++i) {
+      for (const std::uint64_t number : sorted) {
+        if (number <= std::min(largest, most / counts[i])) counts.push_back(counts[i] * number);
+      }
+    }
+    counts = Distinct(std::move(counts));
   }
-  return Distinct(std::move(counts));
+  return counts;
 }
 
-// Whether one of them counts the tensor's elements, or its blocks of quantised ones.
-bool SpellsOut(std::span<const std::uint64_t> counts, Bytes size) {
+// Whether an argument, or its product with another number, counts the tensor's elements or its
+// blocks of quantised ones.
+bool SpellsOut(std::span<const std::uint64_t> numbers, Bytes size) {
   constexpr Bytes kLargestBlock = 256;  // In elements, and in bytes.
-  return std::ranges::any_of(counts, [&](std::uint64_t count) {
-    return count <= size * 8 && count * kLargestBlock >= size && size * kLargestBlock % count == 0;
+  const auto counts = [&](std::uint64_t one, std::uint64_t other) {
+    return other > 0 && one <= size * 8 / other && one * other * kLargestBlock >= size &&
+           size * kLargestBlock % (one * other) == 0;
+  };
+  return std::ranges::any_of(numbers.subspan(Uploads::kGridNumbers), [&](std::uint64_t argument) {
+    return argument > 1 &&
+           (counts(argument, 1) || std::ranges::any_of(numbers, [&](std::uint64_t other) {
+              return counts(argument, other);
+            }));
   });
 }
 
@@ -90,6 +103,20 @@ bool Uploads::IsBoundary(std::uint64_t address) const {
           std::prev(after)->first + std::prev(after)->second.size == address);
 }
 
+Range Uploads::RowAt(std::uint64_t start) const {
+  const auto own = uploads_.find(start);
+  const Bytes size = own->second.size;
+  const auto follows = [&](auto one, auto next) {
+    return one->second.size == size && next->second.size == size &&
+           next->first - one->first - size < kLargestPadding;
+  };
+  auto first = own;
+  while (first != uploads_.begin() && follows(std::prev(first), first)) --first;
+  auto last = own;
+  while (std::next(last) != uploads_.end() && follows(last, std::next(last))) ++last;
+  return {first->first, last->first + size - first->first};
+}
+
 Uploads::Shape& Uploads::Note(std::uint64_t address, Role role,
                               std::span<const std::uint64_t> numbers) {
   std::uint64_t key = StableMix(role.family, role.argument);
@@ -107,6 +134,11 @@ Uploads::Shape& Uploads::Note(std::uint64_t address, Role role,
 
   std::vector<Bytes>& lengths = shape.starts[address];
   const Bytes own = uploads_.at(address).size;
+  if (!shape.row.Holds(address)) shape.row = RowAt(address);
+  if (shape.row.size >= kStartsToTrust * own) {
+    shape.before = std::min(shape.before, address - shape.row.address);
+    shape.after = std::min(shape.after, shape.row.end() - address);
+  }
   for (const std::uint64_t count : shape.counts) {
     for (Bytes length = count; length <= count * kLargestElement; length *= 2) {
       if (length > own && length <= Bound(shape) && IsBoundary(address + length))
@@ -125,7 +157,7 @@ void Uploads::Judge(Shape& shape) {
   }
   const Bytes least = std::ranges::min(sizes);
   if (std::cmp_less(std::ranges::count(sizes, least), kStartsToTrust) ||
-      !SpellsOut(shape.counts, least)) {
+      !SpellsOut(shape.numbers, least)) {
     return;
   }
   shape.size = least;
@@ -136,32 +168,26 @@ void Uploads::Judge(Shape& shape) {
 
 // A launch reads more than a trusted one only by as much as its numbers are larger.
 double Uploads::Growth(const Shape& shape, const Shape& sibling, Bytes tensor) const {
-  const auto size = static_cast<double>(sibling.size);
-  const double most = static_cast<double>(Bound(shape)) / size * (1 + (4 * kRounding));
-  const double own = static_cast<double>(tensor) / size;
-  std::vector<double> ratios;
+  const double own = static_cast<double>(tensor) / static_cast<double>(sibling.size);
+  double growth = 1;
   double largest_argument = 1;
   bool explained = false;
   for (std::size_t i = 0; i < shape.numbers.size(); ++i) {
-    const double ratio = static_cast<double>(shape.numbers[i]) /
+    const std::uint64_t number = shape.numbers[i];
+    const double ratio = static_cast<double>(number) /
                          static_cast<double>(std::max<std::uint64_t>(sibling.numbers[i], 1));
-    // Whatever has grown by more than the buffer allows is no length.
-    if (ratio <= 1 || ratio > most) continue;
-    ratios.push_back(ratio);
+    // Too large for the buffer, it is a float, a reciprocal or two numbers side by side.
+    const bool no_length = number >= kLeastFloat && ratio * static_cast<double>(sibling.size) >
+                                                        static_cast<double>(buffer_.size);
+    if (ratio <= 1 || no_length) continue;
+    if (i != kGridNumbers - 1) growth *= ratio;  // That one is the product of two others.
     if (i < kGridNumbers) continue;
     largest_argument = std::max(largest_argument, ratio);
     explained |= std::abs(ratio - own) < own * 1e-6;
   }
-  // An argument has grown just as the tensor has, as for a model's output head. Instances of one
-  // template differ in their grids.
-  if (explained) return largest_argument;
-  std::ranges::sort(ratios);
-  double growth = 1;
-  for (std::size_t i = 0; i < ratios.size(); ++i) {
-    // One length shows in several numbers.
-    if (i + 1 == ratios.size() || ratios[i + 1] > ratios[i] * (1 + kRounding)) growth *= ratios[i];
-  }
-  return growth;
+  // An argument has grown just as the tensor has, as for a model's output head. That one length
+  // shows in several numbers, and instances of one template differ in their grids.
+  return explained ? largest_argument : growth;
 }
 
 std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t address) const {
@@ -183,7 +209,7 @@ std::optional<Bytes> Uploads::Extrapolate(const Shape& shape, std::uint64_t addr
   return least ? std::optional(static_cast<Bytes>(std::llround(*least))) : std::nullopt;
 }
 
-std::optional<Bytes> Uploads::Reach(std::uint64_t address, Role role,
+std::optional<Range> Uploads::Reach(std::uint64_t address, Role role,
                                     std::span<const std::uint64_t> numbers) {
   const auto upload = uploads_.find(address);
   if (upload == uploads_.end()) return std::nullopt;
@@ -196,7 +222,7 @@ std::optional<Bytes> Uploads::Reach(std::uint64_t address, Role role,
     const Bytes tensor = TensorAt(address);
     std::optional<Bytes> guess = Extrapolate(shape, address);
     if (!guess && tensor <= kLargestTiny && address != buffer_.address &&
-        SpellsOut(shape.counts, tensor)) {
+        SpellsOut(shape.numbers, tensor)) {
       for (const std::uint64_t number : numbers) {
         if (number < kLeastFloat) guess = std::max(guess.value_or(0), number * kLargestElement);
       }
@@ -207,7 +233,15 @@ std::optional<Bytes> Uploads::Reach(std::uint64_t address, Role role,
   for (const Bytes length : shape.starts.at(address)) {
     if (length <= Bound(shape)) reach = std::max(reach, length);
   }
-  return std::min(reach, buffer_.end() - address);
+  Range range{address, std::min(reach, buffer_.end() - address)};
+  // In a row of like uploads, such as planes or frames, a kernel may read its neighbours. Only the
+  // ends of the row, which it cannot have passed, show how many.
+  if (shape.after != std::numeric_limits<Bytes>::max() && shape.size == upload->second.size) {
+    const Bytes before = std::min(shape.before, address - buffer_.address);
+    range = {address - before,
+             before + std::max(range.size, std::min(shape.after, buffer_.end() - address))};
+  }
+  return range;
 }
 
 std::vector<Range> Uploads::Tensors() const {

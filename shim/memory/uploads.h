@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <span>
 #include <vector>
@@ -34,8 +35,8 @@ class Uploads {
     std::uint64_t family;
     std::size_t argument;
   };
-  // How many bytes a launch may use from `address` on, or nothing if it may use any of the buffer.
-  std::optional<Bytes> Reach(std::uint64_t address, Role role,
+  // What a launch that is given the address may use, or nothing if that is any of the buffer.
+  std::optional<Range> Reach(std::uint64_t address, Role role,
                              std::span<const std::uint64_t> numbers);
 
   // Those whose starts launches have named.
@@ -49,12 +50,17 @@ class Uploads {
   struct Shape {
     Role role;
     std::vector<std::uint64_t> numbers;
-    std::vector<std::uint64_t> counts;  // Each number, and each product of two.
+    std::vector<std::uint64_t> counts;  // Products of its numbers.
     // For each start that it was given: the lengths that its counts spell out, and that would end
     // where an upload does.
     absl::flat_hash_map<std::uint64_t, std::vector<Bytes>> starts{};
     std::uint64_t highest = 0;
     Bytes size = 0;  // Of its tensors, once it is trusted.
+    // Of the rows of like uploads that it has been given: the latest, and the least that there was
+    // of one before and after the address.
+    Range row{};
+    Bytes before = std::numeric_limits<Bytes>::max();
+    Bytes after = std::numeric_limits<Bytes>::max();
   };
 
   void Cut(std::uint64_t address);
@@ -64,6 +70,8 @@ class Uploads {
   // No launch of that shape reaches further, or one of them would have left the buffer.
   Bytes Bound(const Shape& shape) const { return buffer_.end() - shape.highest; }
   Shape& Note(std::uint64_t address, Role role, std::span<const std::uint64_t> numbers);
+  // The uploads of one size that lie end to end with this one.
+  Range RowAt(std::uint64_t start) const;
   void Judge(Shape& shape);
   double Growth(const Shape& shape, const Shape& sibling, Bytes tensor) const;
   std::optional<Bytes> Extrapolate(const Shape& shape, std::uint64_t address) const;

@@ -49,9 +49,9 @@ bool NamesOnlySmallBuffers(const RegionMap& regions, const HostBuffers& host, co
   });
 }
 
-bool ArgumentScanner::AddArguments(const Kernel& kernel, const Launch& launch) {
+bool ArgumentScanner::AddArguments(const Kernel& kernel, const Launch& launch, bool doubtful) {
   return ForEachWord(kernel, launch, [&](CUdeviceptr word, std::size_t index) {
-    if (regions_.MayHold(word)) Consider(kernel, launch, word, index);
+    if (regions_.MayHold(word)) Consider(kernel, launch, word, index, doubtful);
     if (host_ != nullptr && host_->MayHold(word)) host_addresses_.push_back(word);
     return true;
   });
@@ -73,7 +73,7 @@ void ArgumentScanner::AddEverything() {
 }
 
 void ArgumentScanner::Consider(const Kernel& kernel, const Launch& launch, CUdeviceptr word,
-                               std::size_t index) {
+                               std::size_t index, bool in_doubt) {
   NoteIfSuspect(kernel, word, index);
   const std::optional<RegionMap::Entry> entry = regions_.Find(word, kMargin);
   if (!entry) return;
@@ -84,8 +84,8 @@ void ArgumentScanner::Consider(const Kernel& kernel, const Launch& launch, CUdev
   const bool doubtful =
       !region.Holds(word) || (suspect && (IsHalfAPointer(word) || word % kUsualAlignment != 0));
   const Argument argument{kernel, launch, index, doubtful && IsHalfAPointer(word)};
-  Name(*entry, {std::clamp<CUdeviceptr>(word, region.address, region.end() - 1), 0}, doubtful,
-       &argument);
+  Name(*entry, {std::clamp<CUdeviceptr>(word, region.address, region.end() - 1), 0},
+       doubtful || in_doubt, &argument);
 }
 
 void ArgumentScanner::NameGuided(RegionMap::Entry entry, Range named, bool doubtful,

@@ -39,7 +39,7 @@ class ArgumentScanner {
       : regions_(regions), host_(host), purpose_(purpose) {}
 
   // False if the arguments cannot be read at all.
-  bool AddArguments(const Kernel& kernel, const Launch& launch);
+  bool AddArguments(const Kernel& kernel, const Launch& launch, bool doubtful = false);
   // A size of 0 gives only the start.
   void AddRange(Range range);
   void AddEverything();
@@ -51,7 +51,8 @@ class ArgumentScanner {
  private:
   using Argument = ExtentGuide::Argument;
 
-  void Consider(const Kernel& kernel, const Launch& launch, CUdeviceptr word, std::size_t index);
+  void Consider(const Kernel& kernel, const Launch& launch, CUdeviceptr word, std::size_t index,
+                bool in_doubt);
   void Name(const RegionMap::Entry& entry, Range named, bool doubtful, const Argument* argument);
   void NameGuided(RegionMap::Entry entry, Range named, bool doubtful, const Argument* argument);
   void NameTensors(const RegionMap::Entry& entry, Range named, bool doubtful, bool backwards);

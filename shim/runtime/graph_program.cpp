@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_cat.h"
 #include "base/counters.h"
 #include "shim/runtime/graph_walk.h"
 #include "shim/runtime/guard.h"
@@ -12,6 +11,7 @@ namespace forefetch {
 namespace {
 
 constexpr absl::Duration kLongestWaitForPieces = absl::Seconds(30);
+constexpr graphs::Obstacle kUnknownChange{"was changed in an unknown way", true};
 
 }  // namespace
 
@@ -19,8 +19,11 @@ GraphProgram::GraphProgram(Process& process)
     : process_(process), context_(ContextOf(CU_STREAM_LEGACY)) {}
 
 graphs::Reader GraphProgram::MakeReader() const {
-  return graphs::Reader({std::bind_front(&KernelTable::Find, &process_.kernels()),
-                         std::bind_front(&GraphTable::BodiesOf, &process_.graphs()), context_});
+  return graphs::Reader(
+      {std::bind_front(&KernelTable::Find, &process_.kernels()),
+       std::bind_front(&GraphTable::BodiesOf, &process_.graphs()),
+       [this](CUdeviceptr address) { return process_.regions().Find(address).has_value(); },
+       context_});
 }
 
 CUresult GraphProgram::Hold(const graphs::Step& step, Holdings& holdings, Lease& for_call) {
@@ -52,22 +55,32 @@ CUresult GraphProgram::HoldAll(graphs::Outline& outline, AllHoldings& all, Lease
   return result;
 }
 
-CUresult GraphProgram::Surrender(const graphs::Obstacle& obstacle) {
+void GraphProgram::Surrender(const graphs::Obstacle& obstacle) {
   const bool first = !obstacle_;
-  if (first) obstacle_ = obstacle;
-  if (obstacle.hides_addresses) {
-    obstacle_ = obstacle;
+  if (first || obstacle.hides_addresses) obstacle_ = obstacle;
+  if (first) ++ProcessCounters().graphs_leased;
+  if (diverged_) {
+    FOREFETCH_WARN_ONCE(
+        "a CUDA graph %s, after a change that only its pieces have, so it cannot run",
+        obstacle.reason);
+    failure_ = CUDA_ERROR_NOT_SUPPORTED;
+  }
+  if (obstacle.hides_addresses && failure_ == CUDA_SUCCESS) {
     Submission everything(process_, tracer::LaunchKind::kGraph, CU_STREAM_LEGACY,
                           Submission::Purpose::kCall);
     everything.AddEverything();
     Lease lease;
-    if (const CUresult result = everything.KeepAll(lease); result != CUDA_SUCCESS) return result;
+    failure_ = everything.KeepAll(lease);
     on_everything_ = std::move(lease);
   }
-  if (!first) return CUDA_SUCCESS;
-  ++ProcessCounters().graphs_leased;
   Lease unused;
-  return HoldAll(outline_, holdings_, unused);
+  if (first && failure_ == CUDA_SUCCESS) failure_ = HoldAll(outline_, holdings_, unused);
+}
+
+CUresult GraphProgram::PassOn(DriverCall call) {
+  const CUresult result = call();
+  if (result == CUDA_SUCCESS) Surrender(kUnknownChange);
+  return result;
 }
 
 void GraphProgram::Index() {
@@ -118,8 +131,10 @@ CUresult GraphProgram::Instantiate(CUgraph graph, std::uint64_t flags, DriverCal
     nodes_[node.handle] = &node;
   });
   obstacle_ = reader.obstacle();
-  if (!obstacle_ && (flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0)
-    obstacle_ = {"can be launched from the device"};
+  if ((flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0) {
+    launchable_from_device_ = process_.graphs().device_launch();
+    if (!obstacle_) obstacle_ = {"can be launched from the device"};
+  }
 
   Lease for_call;
   CUresult result = HoldAll(outline_, holdings_, for_call);
@@ -127,7 +142,8 @@ CUresult GraphProgram::Instantiate(CUgraph graph, std::uint64_t flags, DriverCal
   if (result != CUDA_SUCCESS || !obstacle_) return result;
   ++ProcessCounters().graphs_leased;
   // Only now, since a graph that the driver refuses is no reason to map everything.
-  return Surrender(*obstacle_);
+  Surrender(*obstacle_);
+  return CUDA_SUCCESS;
 }
 
 CUresult GraphProgram::Upload(DriverCall call) {
@@ -148,21 +164,26 @@ CUresult GraphProgram::Update(CUgraphNode child, CUgraph graph, DriverCall call,
   }
   graphs::Reader reader = MakeReader();
   graphs::Outline next = reader.Read(graph);
-  if (target == nullptr || !graphs::Inherit(next, *target)) {
-    const CUresult result = call();
-    return result == CUDA_SUCCESS ? Surrender({"was changed in an unknown way", true}) : result;
-  }
+  if (target == nullptr || !graphs::Inherit(next, *target)) return PassOn(call);
 
   AllHoldings holdings;
   Lease for_call;
   if (const CUresult result = HoldAll(next, holdings, for_call); result != CUDA_SUCCESS)
     return result;
-  AwaitPiecesLocked();
+  if (!AwaitPiecesLocked()) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
   const bool excused = MayBeRefused(
       std::ranges::any_of(holdings, [](const auto& entry) { return entry.second.far; }));
   if (const CUresult result = ThroughGate(call); result != CUDA_SUCCESS) {
-    if (!excused || !withdraw_refusal(result)) return result;
-    outdated_ = true;
+    // The driver would have kept what the graph owns, and a clone does.
+    CUgraph clone = nullptr;
+    if (!excused || Cuda().GraphClone(&clone, graph) != CUDA_SUCCESS) return result;
+    std::shared_ptr<void> owner(clone, Cuda().GraphDestroy);
+    if (!withdraw_refusal(result)) return result;
+    owners_[child] = std::move(owner);
+    outdated_ = diverged_ = true;
+  } else if (child == nullptr) {
+    owners_.clear();
+    outdated_ = diverged_ = false;
   }
   *target = std::move(next);
   graphs::ForEachNode(*target, [&](graphs::Node& node) {
@@ -171,21 +192,21 @@ CUresult GraphProgram::Update(CUgraphNode child, CUgraph graph, DriverCall call,
     holdings_[node.handle] = std::move(holdings[node.handle]);
   });
   Index();
-  return reader.obstacle() ? Surrender(*reader.obstacle()) : CUDA_SUCCESS;
+  if (reader.obstacle()) Surrender(*reader.obstacle());
+  return CUDA_SUCCESS;
 }
 
 CUresult GraphProgram::Change(CUgraphNode handle, const graphs::Parameters& parameters,
                               DriverCall call) {
   const absl::MutexLock lock(&mutex_);
   const auto it = nodes_.find(handle);
-  if (it == nodes_.end() || it->second->step.parameters().index() != parameters.index()) {
-    const CUresult result = call();
-    return result == CUDA_SUCCESS ? Surrender({"was changed in an unknown way", true}) : result;
-  }
+  if (it == nodes_.end() || it->second->step.parameters().index() != parameters.index())
+    return PassOn(call);
   graphs::Step& step = it->second->step;
   graphs::Reader reader = MakeReader();
   graphs::Step next = reader.MakeStep(parameters);
   next.attributes = step.attributes;
+  next.earlier = step.earlier;
 
   Describe(process_, next, CU_STREAM_LEGACY, Submission::Purpose::kNewNode);
   Holdings holdings;
@@ -195,84 +216,24 @@ CUresult GraphProgram::Change(CUgraphNode handle, const graphs::Parameters& para
   const bool excused = graphs::TransferOf(parameters) && MayBeRefused(holdings.far);
   if (const CUresult result = ThroughGate(call); result != CUDA_SUCCESS) {
     if (!excused || result != CUDA_ERROR_INVALID_VALUE) return result;
-    outdated_ = true;
+    outdated_ = diverged_ = true;
   }
   step = std::move(next);
   const bool rebinds = bound || !holdings.bindings.empty();
   holdings_[handle] = std::move(holdings);
   if (rebinds) bindings_.reset();
   slices_.Clear();
-  return reader.obstacle() ? Surrender(*reader.obstacle()) : CUDA_SUCCESS;
+  if (reader.obstacle()) Surrender(*reader.obstacle());
+  return CUDA_SUCCESS;
 }
 
 CUresult GraphProgram::Enable(CUgraphNode handle, bool enabled, DriverCall call) {
   const absl::MutexLock lock(&mutex_);
-  if (const CUresult result = call(); result != CUDA_SUCCESS) return result;
   const auto it = nodes_.find(handle);
-  if (it == nodes_.end()) return Surrender({"was changed in an unknown way", true});
+  if (it == nodes_.end()) return PassOn(call);
+  if (const CUresult result = call(); result != CUDA_SUCCESS) return result;
   if (std::exchange(it->second->enabled, enabled) != enabled) Index();
   return CUDA_SUCCESS;
-}
-
-std::optional<CUresult> GraphProgram::Launch(CUstream stream, DriverCall call) {
-  if (Gate().Has(LaunchGate::kCapturing) && IsCapturing(stream).value_or(true)) return std::nullopt;
-  const absl::MutexLock lock(&mutex_);
-  if (Gate().Has(LaunchGate::kFirstLaunch)) process_.NoteKernelSeen();
-  // Its nodes run in the graph's context, and the calls for them would run in the stream's.
-  if (!obstacle_ && ContextOf(stream) != context_) {
-    if (const CUresult result = Surrender({"spans several contexts"}); result != CUDA_SUCCESS)
-      return result;
-  }
-  // The driver orders the launches of one executable, on whichever streams.
-  const auto follow = [&] {
-    mutex_.AssertHeld();
-    const SpareCaptures spare;
-    return end_.HoldBack(stream);
-  };
-  if (ran_in_pieces_) {
-    if (const CUresult result = follow(); result != CUDA_SUCCESS) return result;
-  }
-  if (obstacle_) {
-    if (Gate().Has(LaunchGate::kPressure) && !std::exchange(explained_, true)) {
-      AddNote(absl::StrCat("a CUDA graph ", obstacle_->reason,
-                           ", so it ran whole, and what it uses was not streamed"));
-    }
-    return std::nullopt;
-  }
-
-  std::optional<CUresult> result;
-  if (Gate().TryEnter()) {
-    if (!Outdated()) result = call();
-    Gate().Leave();
-  }
-  if (result && *result != CUDA_ERROR_OUT_OF_MEMORY) {
-    ProcessCounters().launches.fetch_add(1, std::memory_order_relaxed);
-    ran_in_pieces_ = false;
-  } else {
-    if (steps_.empty()) {
-      graphs::ForEachNode(outline_, [&](const graphs::Node& node) {
-        mutex_.AssertHeld();
-        if (node.enabled && !node.step.empty()) steps_.push_back(&node.step);
-      });
-    }
-    const ScopedContext current(context_);
-    GraphWalk walk(process_, steps_, slices_, stream);
-    result = walk.Whole(call, [&] {
-      mutex_.AssertHeld();
-      return !Outdated();
-    });
-    const bool again = std::exchange(ran_in_pieces_, !result);
-    if (!result && !again) result = follow();
-    if (ran_in_pieces_ && result.value_or(CUDA_SUCCESS) == CUDA_SUCCESS) result = walk.InPieces();
-  }
-  const SpareCaptures spare;
-  end_ = Event::Record(stream);
-  // Without the event, only this orders it before the next launch.
-  if (!end_.recorded()) {
-    end_ = Event();
-    Cuda().StreamSynchronize(stream);
-  }
-  return result;
 }
 
 }  // namespace forefetch

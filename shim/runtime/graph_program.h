@@ -28,7 +28,7 @@ class GraphProgram {
   CUresult Change(CUgraphNode handle, const graphs::Parameters& parameters, DriverCall call);
   CUresult Enable(CUgraphNode handle, bool enabled, DriverCall call);
   // Nothing, with nothing done, for a launch that is only to be passed on.
-  std::optional<CUresult> Launch(CUstream stream, DriverCall call);
+  std::optional<CUresult> Launch(CUgraphExec executable, CUstream stream, DriverCall call);
   // The driver frees what a graph owns once its launches have ended, but does not know of those
   // that ran in pieces. False if one is still under way after a while.
   bool AwaitPieces();
@@ -55,7 +55,9 @@ class GraphProgram {
   CUresult Hold(const graphs::Step& step, Holdings& holdings, Lease& for_call) FOREFETCH_LOCKED;
   CUresult HoldAll(graphs::Outline& outline, AllHoldings& all, Lease& for_call) FOREFETCH_LOCKED;
   // From now on it runs whole, and all that it names stays mapped.
-  CUresult Surrender(const graphs::Obstacle& obstacle) FOREFETCH_LOCKED;
+  void Surrender(const graphs::Obstacle& obstacle) FOREFETCH_LOCKED;
+  // For a change that cannot be followed.
+  CUresult PassOn(DriverCall call) FOREFETCH_LOCKED;
   // After any change to the nodes.
   void Index() FOREFETCH_LOCKED;
   bool Outdated() FOREFETCH_LOCKED;
@@ -63,6 +65,15 @@ class GraphProgram {
   // between the card and the host. If forefetch is the cause, the graph runs in pieces instead.
   bool MayBeRefused(bool far) FOREFETCH_LOCKED;
   bool AwaitPiecesLocked() FOREFETCH_LOCKED;
+
+  // Launching: graph_launch.cpp. The first three take a stream of the graph's own context, which is
+  // current.
+  CUresult Run(CUstream stream, DriverCall call) FOREFETCH_LOCKED;
+  CUresult Walk(CUstream stream, DriverCall call) FOREFETCH_LOCKED;
+  // The driver orders the launches of one executable, on whichever streams.
+  CUresult FollowLatest(CUstream stream) FOREFETCH_LOCKED;
+  // For a stream of another context, it runs on one of forefetch's own, between events.
+  CUresult RunFor(CUstream stream, CUgraphExec executable) FOREFETCH_LOCKED;
 
   Process& process_;
   CUcontext context_;
@@ -79,6 +90,12 @@ class GraphProgram {
   std::optional<graphs::Obstacle> obstacle_ ABSL_GUARDED_BY(mutex_);
   Lease on_everything_ ABSL_GUARDED_BY(mutex_);
   bool outdated_ ABSL_GUARDED_BY(mutex_) = false;  // The driver's executable must not run again.
+  bool diverged_ ABSL_GUARDED_BY(mutex_) = false;  // It also lacks a change, so it cannot.
+  // Of what the graphs of such changes own, by the child node that was changed.
+  absl::flat_hash_map<CUgraphNode, std::shared_ptr<void>> owners_ ABSL_GUARDED_BY(mutex_);
+  CUresult failure_ ABSL_GUARDED_BY(mutex_) = CUDA_SUCCESS;  // Of every launch.
+  std::shared_ptr<void> launchable_from_device_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Stream> own_stream_ ABSL_GUARDED_BY(mutex_);
   bool explained_ ABSL_GUARDED_BY(mutex_) = false;
   Event end_ ABSL_GUARDED_BY(mutex_);  // Of the latest launch.
   bool ran_in_pieces_ ABSL_GUARDED_BY(mutex_) = false;

@@ -27,6 +27,8 @@ std::unique_ptr<Submission> Describe(Process& process, const graphs::Step& step,
 CUresult GraphWalk::Examine() {
   const graphs::Step& step = *steps_[examined()];
   const auto& submission = waiting_.emplace_back(Describe(process_, step, stream_));
+  for (const graphs::Step* earlier : step.earlier)
+    submission->AddEarlier(graphs::ToLaunch(*earlier->kernel(), stream_));
   return submission ? submission->Examine() : CUDA_SUCCESS;
 }
 

@@ -104,6 +104,7 @@ void Jax::Detach() {
   library_ = nullptr;
   const absl::MutexLock lock(&mutex_);
   arrays_ = {};
+  elsewhere_.clear();
   newest_.clear();
   largest_ = recognised_ = 0;
 }
@@ -128,15 +129,23 @@ CUresult Jax::AllocatePool(Device& device, Bytes size, CUdeviceptr& address) {
 
 bool Jax::Knows(Arrays::Handle array) const {
   const absl::ReaderMutexLock lock(&mutex_);
-  return arrays_.Knows(array);
+  return arrays_.Knows(array) || elsewhere_.contains(array);
 }
 
 void Jax::AddArray(Arrays::Handle array, Range range) {
   const std::optional<RegionMap::Entry> entry = Process::Get()->regions().Find(range.address);
-  if (!entry || !entry->owner || !entry->region.range().Covers(range)) return;
+  const auto* pool = entry ? dynamic_cast<const Pool*>(entry->guide.get()) : nullptr;
+  const std::optional<Statistics> statistics =
+      pool != nullptr && !pool->recognised ? Read() : std::nullopt;
   {
     const absl::MutexLock lock(&mutex_);
-    if (!arrays_.Add(array, range) || !entry->guide) return;
+    if (statistics) Recognise(statistics->in_pools);
+    // The statistics do not count an array that another library has lent.
+    if (pool == nullptr || !pool->recognised || !pool->range().Covers(range)) {
+      elsewhere_.insert(array);
+      return;
+    }
+    if (!arrays_.Add(array, range)) return;
   }
   entry->guide->NoteUse(range);
   entry->owner->engine().Revive({entry->region.id, range});
@@ -151,6 +160,7 @@ void Jax::RemoveArray(Arrays::Handle array) {
   {
     const absl::MutexLock lock(&mutex_);
     range = arrays_.Remove(array);
+    elsewhere_.erase(array);
   }
   if (!range || !tracer::Recording()) return;
   const std::optional<RegionMap::Entry> entry = Process::Get()->regions().Find(range->address);
@@ -176,6 +186,7 @@ bool Jax::WouldHinder(Bytes unknown) {
 // The library allocates constants and the like in the same way as pools. It rounds each up to whole
 // pages, and its first pool may be too small to have been seen here.
 void Jax::Recognise(Bytes in_pools) {
+  if (newest_.empty()) return;
   std::vector<std::shared_ptr<Pool>> pools;
   Bytes all = 0;
   for (const std::weak_ptr<Pool>& each : std::exchange(newest_, {})) {
@@ -205,7 +216,7 @@ std::optional<Range> Jax::Follow(const Pool& pool, CUdeviceptr address) {
   const std::optional<Statistics> statistics = Read();
   if (!statistics) return std::nullopt;
   const absl::MutexLock lock(&mutex_);
-  if (!newest_.empty()) Recognise(statistics->in_pools);
+  Recognise(statistics->in_pools);
   if (!pool.recognised) return std::nullopt;
   if (const std::optional<Range> array = arrays_.At(address)) return array;
   // Another thread may have added or removed arrays since the statistics were read.

@@ -1,6 +1,6 @@
 // What is known of JAX's allocator, which hands out arrays from pools and reports none of them.
 //
-// Nothing here is a guess. The arguments of each computation are known by address and size. Any
+// The arguments of each computation are known by address and size. Any
 // other pointer is into an allocation that lies between those, and that is no larger than the
 // allocator's statistics allow.
 #pragma once
@@ -11,6 +11,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
 #include "shim/memory/arrays.h"
 #include "shim/memory/extent_guide.h"
@@ -75,6 +76,7 @@ class Jax {
 
   mutable absl::Mutex mutex_;
   Arrays arrays_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<Arrays::Handle> elsewhere_ ABSL_GUARDED_BY(mutex_);
   Bytes largest_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::weak_ptr<Pool>> newest_ ABSL_GUARDED_BY(mutex_);
   Bytes recognised_ ABSL_GUARDED_BY(mutex_) = 0;

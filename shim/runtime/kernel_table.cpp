@@ -36,18 +36,22 @@ bool Describe(Handle handle, auto get_name, auto get_parameter, Kernel& kernel) 
   return kernel.layout_known;
 }
 
-// A mangled name has its template arguments after the identifiers, which each follow their length.
-std::uint64_t FamilyOf(const Kernel& kernel) {
-  const std::string_view name = kernel.name;
-  std::size_t end = name.starts_with("_Z") ? name.find_first_of("123456789") : name.size();
-  for (std::size_t length = 0; end < name.size(); end += length) {
-    const auto [rest, error] = std::from_chars(&name[end], name.data() + name.size(), length);
-    if (error != std::errc()) break;
-    end = rest - name.data();
+// In a mangled name, a template's argument that is a number ends with an E.
+void FindFamily(Kernel& kernel) {
+  std::string rest;
+  const char* const end = kernel.name.data() + kernel.name.size();
+  for (const char* at = kernel.name.data(); at != end;) {
+    std::uint64_t number = 0;
+    const char* after = std::from_chars(at, end, number).ptr;
+    if (after != at && after != end && *after == 'E') {
+      kernel.constants.push_back(number);
+    } else {
+      after = std::max(after, at + 1);
+      rest.append(at, after);
+    }
+    at = after;
   }
-  auto family = static_cast<std::uint64_t>(KeyOfKernel(name.substr(0, end)));
-  for (const auto& [offset, size] : kernel.parameters) family = StableMix(family, offset + size);
-  return family;
+  kernel.family = static_cast<std::uint64_t>(KeyOfKernel(rest));
 }
 
 }  // namespace
@@ -70,7 +74,7 @@ std::shared_ptr<const Kernel> KernelTable::Find(CUfunction function) {
   }
   kernel->walks_backwards = kernel->name.find("reverse_iterator") != std::string::npos;
   kernel->key = KeyOfKernel(kernel->name);
-  kernel->family = FamilyOf(*kernel);
+  FindFamily(*kernel);
 
   const absl::MutexLock lock(&mutex_);
   const auto [known, added] = ids_.try_emplace(kernel->name, ids_.size());

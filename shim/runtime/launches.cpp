@@ -103,7 +103,7 @@ CUresult LaunchGraph(CUgraphExec executable, CUstream stream, DriverCall call) n
       std::optional<CUresult> own = CUDA_ERROR_OUT_OF_MEMORY;  // If it throws.
       Attempt([&] {
         const std::shared_ptr<GraphProgram> program = process->graphs().Find(executable);
-        own = program ? program->Launch(stream, call) : std::nullopt;
+        own = program ? program->Launch(executable, stream, call) : std::nullopt;
       });
       return own;
     });

@@ -12,11 +12,6 @@ namespace {
 // Thread-safe.
 class Starts {
  public:
-  static Starts& Get() {
-    static auto& starts = *new Starts;
-    return starts;
-  }
-
   void Add(CUdeviceptr address) {
     const absl::MutexLock lock(&mutex_);
     addresses_.insert(address);
@@ -35,6 +30,17 @@ class Starts {
   absl::flat_hash_set<CUdeviceptr> addresses_ ABSL_GUARDED_BY(mutex_);
 };
 
+// A pool's handle and its addresses may be given back in either order.
+Starts& Handles() {
+  static auto& handles = *new Starts;
+  return handles;
+}
+
+Starts& Reservations() {
+  static auto& reservations = *new Starts;
+  return reservations;
+}
+
 // The pool that this thread has created, until it has reserved addresses for it.
 constinit thread_local Range unreserved;
 // It has reserved addresses first, so they are no region's.
@@ -46,7 +52,7 @@ CUresult FreePool(CUdeviceptr address) {
 
 }  // namespace
 
-bool lent_pools::StartsAt(CUdeviceptr address) { return Starts::Get().Has(address); }
+bool lent_pools::StartsAt(CUdeviceptr address) { return Reservations().Has(address); }
 
 std::optional<CUresult> lent_pools::Create(Device& device, Bytes size,
                                            CUmemGenericAllocationHandle& handle) {
@@ -54,7 +60,8 @@ std::optional<CUresult> lent_pools::Create(Device& device, Bytes size,
   CUdeviceptr address = 0;
   const CUresult result = Jax::Get().AllocatePool(device, size, address);
   if (result != CUDA_SUCCESS) return result;
-  Starts::Get().Add(address);
+  Handles().Add(address);
+  Reservations().Add(address);
   unreserved = {address, size};
   handle = address;
   return result;
@@ -62,17 +69,17 @@ std::optional<CUresult> lent_pools::Create(Device& device, Bytes size,
 
 std::optional<CUresult> lent_pools::Map(CUdeviceptr address, CUmemGenericAllocationHandle handle) {
   reserved_first = false;
-  if (!StartsAt(handle)) return std::nullopt;
+  if (!Handles().Has(handle)) return std::nullopt;
   if (address == handle) return CUDA_SUCCESS;
   FOREFETCH_WARN_ONCE("JAX maps its pool in an unknown way; run it with --exclude xla_cuda_plugin");
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 std::optional<CUresult> lent_pools::Release(CUmemGenericAllocationHandle handle) {
-  if (!StartsAt(handle)) return std::nullopt;
+  if (!Handles().Remove(handle)) return std::nullopt;
   if (unreserved.address != handle) return CUDA_SUCCESS;  // It goes with its addresses.
   unreserved = {};
-  Starts::Get().Remove(handle);
+  Reservations().Remove(handle);
   return FreePool(handle);
 }
 
@@ -93,7 +100,7 @@ CUresult runtime::GrantAccess(CUdeviceptr address, DriverCall call) noexcept {
 }
 
 CUresult runtime::FreeAddresses(CUdeviceptr address, DriverCall call) noexcept {
-  return Guarded([&] { return Starts::Get().Remove(address) ? FreePool(address) : call(); });
+  return Guarded([&] { return Reservations().Remove(address) ? FreePool(address) : call(); });
 }
 
 }  // namespace forefetch

@@ -105,8 +105,8 @@ struct Holder {
   bool call_only = false;
   bool step = false;  // A node that is read when its graph is instantiated, and may then stream.
 };
-// Calls that keep an address where later uses cannot be seen: textures, graph nodes, peers. A size
-// of 0 gives only the start.
+// Calls that keep an address where later uses cannot be seen: textures, peers, graph nodes until
+// they are read. A size of 0 gives only the start.
 CUresult Escape(std::span<const Range> ranges, const Holder& holder, DriverCall call) noexcept;
 CUresult EscapeArguments(const Launch& kernel_node, const Holder& holder, DriverCall call) noexcept;
 CUresult DestroyTexture(CUtexObject texture, DriverCall call) noexcept;

@@ -43,6 +43,10 @@ void Submission::AddArguments(const Launch& launch) {
   scanner_.AddEverything();
 }
 
+void Submission::AddEarlier(const Launch& launch) {
+  scanner_.AddArguments(*process_.kernels().Find(launch.function), launch, true);
+}
+
 CUresult Submission::KeepAll(Lease& lease, bool frozen) const {
   for (const Mention& mention : scanner_.mentions()) {
     const CUresult result = lease.Add(mention.entry, mention.extent, ContextOf(stream_),

@@ -25,6 +25,8 @@ class Submission {
   ~Submission();
 
   void AddArguments(const Launch& launch);
+  // Those of a kernel that may have stored them for this one.
+  void AddEarlier(const Launch& launch);
   void AddRange(Range range) { scanner_.AddRange(range); }
   void AddEverything() { scanner_.AddEverything(); }
   std::span<const Mention> mentions() const { return scanner_.mentions(); }

@@ -17,31 +17,32 @@ constexpr std::uint64_t kMostPatience = 1 << 16;
 // After this many times the patience, a sweep is taken for a single event, and not for a habit.
 constexpr std::uint64_t kLongCalm = 64;
 
-using Numbers = absl::InlinedVector<std::uint64_t, 128>;
+// What in a launch may tell a length.
+struct Clues {
+  absl::InlinedVector<std::uint64_t, 128> numbers;
+  CUdeviceptr last_address = 0;  // In the buffer, or at its end.
+};
 
-// Every 32 and 64 bits of a launch that may tell a length. Of addresses, only a later one in the
-// same buffer may.
-Numbers NumbersOf(const ExtentGuide::Argument& argument, Range rest, const RegionMap& regions) {
+Clues CluesIn(const ExtentGuide::Argument& argument, Range buffer, const RegionMap& regions) {
   const Launch& launch = argument.launch;
-  Numbers numbers = {launch.blocks, launch.threads, launch.blocks * launch.threads};
-  launch.ForEachArgument(argument.kernel, [&](std::span<const char> bytes, std::size_t) {
+  Clues clues{{launch.blocks, launch.threads, launch.blocks * launch.threads}};
+  auto& numbers = clues.numbers;
+  numbers.insert(numbers.end(), argument.kernel.constants.begin(), argument.kernel.constants.end());
+  launch.ForEachArgument(argument.kernel, [&](std::span<const char> bytes, std::size_t /*offset*/) {
     for (std::uint64_t word = 0; !bytes.empty(); word = 0) {
       const std::size_t size = std::min(bytes.size(), sizeof word);
       std::memcpy(&word, bytes.data(), size);
       bytes = bytes.subspan(size);
-      if (size < sizeof word) {
-        numbers.push_back(word);
-      } else if (word - rest.address <= rest.size) {
-        numbers.insert(numbers.end(), {word - rest.address, 0, 0});
-      } else if (regions.Find(word, RegionMap::kWidestMargin)) {
-        numbers.insert(numbers.end(), {0, 0, 0});
-      } else {
-        numbers.insert(numbers.end(), {word, word & UINT32_MAX, word >> 32U});
-      }
+      if (word - buffer.address <= buffer.size)
+        clues.last_address = std::max<CUdeviceptr>(clues.last_address, word);
+      if (regions.Find(word, RegionMap::kWidestMargin)) word = 0;
+      numbers.push_back(word & UINT32_MAX);
+      if (size > sizeof(std::uint32_t))
+        numbers.insert(numbers.end(), {word >> 32U, word > UINT32_MAX ? word : 0});
     }
     return true;
   });
-  return numbers;
+  return clues;
 }
 
 }  // namespace
@@ -93,15 +94,17 @@ ExtentGuide::Reach UploadedBuffer::Follow(CUdeviceptr address, const Argument* a
   const std::shared_ptr<Device> owner = owner_.lock();
   if (owner == nullptr) return {whole};
   const absl::MutexLock lock(&mutex_);
-  std::optional<Bytes> reach;
+  std::optional<Range> reach;
   if (argument != nullptr && !argument->kernel.walks_backwards && uploads_.Starts(address)) {
-    reach =
-        uploads_.Reach(address, {argument->kernel.family, argument->word},
-                       NumbersOf(*argument, {address, whole.end() - address}, process_.regions()));
+    const Clues clues = CluesIn(*argument, whole, process_.regions());
+    reach = uploads_.Reach(address, {argument->kernel.family, argument->word}, clues.numbers);
+    // A later address may be where it is to stop.
+    if (reach)
+      reach->size = std::max<Bytes>(reach->size, Minus(clues.last_address, reach->address));
   } else if (argument != nullptr && argument->stray && split_) {
     return {{address, 1}};
   }
-  if (!reach || IsBulky(*reach, owner->granularity().budget)) {
+  if (!reach || IsBulky(reach->size, owner->granularity().budget)) {
     if (split_) {
       Verbose("%s may use all of the buffer at %p, from %p",
               argument != nullptr ? argument->kernel.name.c_str() : "the program",
@@ -113,8 +116,8 @@ ExtentGuide::Reach UploadedBuffer::Follow(CUdeviceptr address, const Argument* a
   }
   if (++understood_ >= patience_ && !split_) Split(*owner);
   if (!split_) return {whole};
-  const CUdeviceptr from = std::max<CUdeviceptr>(address - kHalo, whole.address);
-  return {{from, std::min<CUdeviceptr>(address + *reach + kHalo, whole.end()) - from}};
+  const CUdeviceptr from = std::max<CUdeviceptr>(reach->address - kHalo, whole.address);
+  return {{from, std::min<CUdeviceptr>(reach->end() + kHalo, whole.end()) - from}};
 }
 
 }  // namespace forefetch

@@ -52,6 +52,11 @@ def test_torch_compile(gpu, mode):
     (assert_graphs_stream if mode == "reduce-overhead" else assert_moves_its_overflow)(result)
 
 
+def test_a_graph_keeps_its_shared_memory(gpu):
+    name = "A graph captured by CuPy, whose kernel's shared memory is then limited"
+    assert_graphs_stream(gpu.oversubscribe(name, "programs/shared_memory_graph.py"))
+
+
 def test_captured_graphs(gpu):
     name = "Two `torch.cuda.graph` captures with one pool, a side stream and copies"
     assert_graphs_stream(gpu.oversubscribe(name, "programs/captured.py"))

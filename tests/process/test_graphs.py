@@ -24,7 +24,6 @@ SHAPES = [
     "children",
     "copies-and-memsets",
     pytest.param("host-nodes", marks=pytest.mark.sanitize),
-    "pageable-copies",
     "event-nodes",
     "programmatic-edges",
     "two-streams",
@@ -54,6 +53,8 @@ OBSTACLES = {
     "stream-writes": "stream memory operations",
     "device-updatable": "changed from the device",
     "device-launch": "launched from the device",
+    "device-launcher": "launch another from the device",
+    "pageable-copies": "pageable",
     "several-contexts": "several contexts",
 }
 
@@ -154,12 +155,36 @@ def test_a_graph_that_was_made_while_it_fitted_streams_later(sim, engine):
 @pytest.mark.parametrize(("scenario", "reason"), OBSTACLES.items())
 def test_a_graph_that_cannot_be_cut_runs_whole_and_says_why(sim, engine, scenario, reason):
     result = same_as_large_card(sim, engine, "whole_graphs", scenario, env={"SIMGPU_DEVICES": 2})
-    assert (result.summary["graphs_leased"], result.summary["graphs_cut"]) == (1, 0)
+    leased = 2 if scenario == "device-launcher" else 1
+    assert (result.summary["graphs_leased"], result.summary["graphs_cut"]) == (leased, 0)
     assert result.summary["graph_launches"] == result.stats["graph_launches"] == 3
     (note,) = graph_notes(result)
     assert reason in note
     # These steps come after the executable is destroyed.
     assert_streams(result, NEAR_THE_OVERFLOW)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        pytest.param("another-contexts-stream", marks=pytest.mark.sanitize),
+        "no-context",
+        "owned-by-an-update",
+        "pointers-on-branches",
+        "beside-a-capture",
+    ],
+)
+def test_a_launch_in_pieces_is_like_a_whole_one(sim, engine, scenario):
+    result = same_as_large_card(sim, engine, "graph_launches", scenario, env={"SIMGPU_DEVICES": 2})
+    assert result.summary["graphs_cut"] > 0
+    assert result.summary["graphs_leased"] == 0
+
+
+def test_a_launch_does_not_wait_whichever_context_is_current(sim, engine):
+    command = ("graph_launches", "another-context-current")
+    result = same_as_large_card(sim, engine, *command, env={"SIMGPU_DEVICES": 2})
+    assert result.summary["graph_launches"] == 1
+    assert measures(result)["nodes_run_early"] == 0
 
 
 @pytest.mark.sanitize

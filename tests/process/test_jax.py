@@ -41,7 +41,8 @@ def test_what_nothing_has_touched_takes_no_memory(sim, scenario, used):
 
 
 @pytest.mark.parametrize(
-    "scenario", [pytest.param("reuse", marks=pytest.mark.sanitize), "not-ready", "constant"]
+    "scenario",
+    [pytest.param("reuse", marks=pytest.mark.sanitize), "not-ready", "constant", "borrowed"],
 )
 def test_memory_that_is_no_known_array_is_valid_too(sim, engine, scenario):
     result = run(sim, engine, scenario)

@@ -44,6 +44,13 @@ def test_a_late_sweep_finds_its_memory_and_streaming_resumes(sim, scenario):
     assert measures(result)["far"] == 0
 
 
+@pytest.mark.parametrize(
+    "scenario", ["stencil", "frames", "larger-both-ways", "another-instance", "diagonal"]
+)
+def test_a_kernel_may_read_other_planes_than_the_one_it_is_given(sim, scenario):
+    assert measures(run(sim, scenario))["prefetches_before"] > 0
+
+
 def test_a_buffer_that_is_only_swept_stays_mapped(sim):
     result = run(sim, "only-sweeps")
     assert result.summary["prefetches"] == result.summary["tensors"] == 0

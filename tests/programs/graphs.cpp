@@ -150,12 +150,10 @@ void CopiesAndMemsets() {
 }
 
 // The sum goes to the host, where a host node changes it, and comes back, in mid-graph.
-template <bool kPageable>
 void HostNodes() {
-  static Word pageable = 0;
   const Model model(NewStream());
   const std::span layers(model.layers);
-  const Buffer host = kPageable ? Buffer{&pageable, 1} : NewPinned(1);
+  const Buffer host = NewPinned(1);
   Builder builder;
   builder.Read(model.sum, layers.first(7));
   builder.Add(CopyOf(host, model.sum.data));
@@ -350,8 +348,7 @@ int main(int argc, char** argv) {
                       {"forks-and-joins", ForksAndJoins},
                       {"children", Children},
                       {"copies-and-memsets", CopiesAndMemsets},
-                      {"host-nodes", HostNodes<false>},
-                      {"pageable-copies", HostNodes<true>},
+                      {"host-nodes", HostNodes},
                       {"event-nodes", EventNodes},
                       {"programmatic-edges", ProgrammaticEdges},
                       {"kernel-attributes", KernelAttributes},

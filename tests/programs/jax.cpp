@@ -201,6 +201,25 @@ void LargeScratch() {
   client.Finish(weights);
 }
 
+// An argument is another library's memory, which the allocator's statistics leave out.
+void Borrowed() {
+  const Client client;
+  const Buffer lent = NewBuffer(3 * kWeight, 5, client.stream);
+  Array borrowed{lent.data, lent.bytes()};
+  const std::vector<Array*> weights = client.Load();
+  std::vector<Array*> arguments = weights;
+  arguments.push_back(&borrowed);
+  client.Execute(arguments, [&] {
+    void* result = client.Allocate(3 * kWeight);
+    Fill(Whole(result, 3 * kWeight), 1, client.stream);
+    Fuse<3 * kWeight, 3 * kWeight>(result, lent.data, client.stream);
+    Fuse<4096, 3 * kWeight>(client.sum.data, result, client.stream);
+    client.allocator->Free(result);
+  });
+  client.Forward(weights);
+  client.Finish(weights);
+}
+
 void NotReady() {
   const Client client;
   const std::vector<Array*> weights = client.Load();
@@ -236,6 +255,7 @@ int main(int argc, char** argv) {
                               {"command-buffer", sample::CommandBuffer},
                               {"reuse", sample::Reuse},
                               {"large-scratch", sample::LargeScratch},
+                              {"borrowed", sample::Borrowed},
                               {"not-ready", sample::NotReady},
                               {"constant", sample::Constant}});
 }

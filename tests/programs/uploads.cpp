@@ -183,6 +183,83 @@ void SweepInEveryPass() {
   Print(Download(flat.sum, flat.stream));
 }
 
+// An array that is uploaded a plane at a time, and kernels that are given one plane's start.
+struct Planes {
+  static constexpr std::size_t kCount = 18;
+  static constexpr unsigned kRows = 1024;
+  static constexpr unsigned kColumns = 512;
+  static constexpr std::size_t kWords = std::size_t{kRows} * kColumns;
+
+  Planes() {
+    void* memory = nullptr;
+    Ok(cudaMalloc(&memory, kCount * kWords * sizeof(Word)));
+    base = static_cast<Word*>(memory);
+    for (std::size_t i = 0; i < kCount; ++i) {
+      const std::vector<Word> plane(kWords, Mix(i));
+      Upload(base + (i * kWords), plane.data(), kWords * sizeof(Word), stream);
+    }
+    sum = NewBuffer(4096, 0, stream);
+  }
+  Planes(const Planes&) = delete;
+  Planes& operator=(const Planes&) = delete;
+  ~Planes() { Print(Download(sum, stream)); }
+
+  template <auto kKernel>
+  void Launch(const char* name, std::size_t plane, auto... numbers) const {
+    Ok(simgpu::Launch<kKernel>(name, stream, sum, base + (plane * kWords), numbers...));
+  }
+  template <auto kKernel>
+  void Walk(const char* name, std::size_t first, std::size_t end, auto... numbers) const {
+    for (int pass = 0; pass < 8; ++pass) {
+      for (std::size_t i = first; i < end; ++i) Launch<kKernel>(name, i, numbers...);
+      Ok(cudaStreamSynchronize(stream));
+    }
+    Measure("prefetches_before", Summary("prefetches"));
+  }
+
+  cudaStream_t stream = NewStream();
+  Word* base;
+  Buffer sum;
+};
+
+template <std::size_t kBefore, std::size_t kPlanes>
+void Block(simgpu::Gpu& gpu, Buffer to, Word* plane, unsigned rows, unsigned columns) {
+  const std::size_t words = std::size_t{rows} * columns;
+  kernels::Stir(gpu, to, {plane - (kBefore * words), kPlanes * words});
+}
+
+void Strided(simgpu::Gpu& gpu, Buffer to, Word* first, std::size_t count, std::size_t stride) {
+  kernels::Stir(gpu, to, {first, ((count - 1) * stride) + 1});
+}
+
+void Stencil() {
+  Planes().Walk<Block<1, 3>>("stencil", 1, Planes::kCount - 1, Planes::kRows, Planes::kColumns);
+}
+
+void Frames() {
+  Planes().Walk<Block<0, 3>>("frames", 0, Planes::kCount - 2, Planes::kRows, Planes::kColumns);
+}
+
+void LargerBothWays() {
+  const Planes planes;
+  planes.Walk<Block<0, 1>>("block", 0, Planes::kCount, Planes::kRows, Planes::kColumns);
+  planes.Launch<Block<0, 1>>("block", 0, 4 * Planes::kRows + 4, 4 * Planes::kColumns + 2);
+}
+
+void AnotherInstance() {
+  const Planes planes;
+  planes.Walk<Block<0, 1>>("_Z5blockILm1EEvPmjj", 0, Planes::kCount, Planes::kRows,
+                           Planes::kColumns);
+  planes.Launch<Block<0, Planes::kCount>>("_Z5blockILm18EEvPmjj", 0, Planes::kRows,
+                                          Planes::kColumns);
+}
+
+void Diagonal() {
+  const Planes planes;
+  planes.Walk<Strided>("strided", 0, Planes::kCount, Planes::kWords, std::size_t{1});
+  planes.Launch<Strided>("strided", 0, Planes::kCount - 1, Planes::kWords + 1);
+}
+
 }  // namespace
 }  // namespace sample
 
@@ -201,6 +278,11 @@ int main(int argc, char** argv) {
                               {"to-an-end", Late<sample::ToAnEnd>},
                               {"with-a-halo", Late<sample::WithAHalo>},
                               {"laid-out-anew", Late<sample::LaidOutAnew>},
+                              {"stencil", sample::Stencil},
+                              {"frames", sample::Frames},
+                              {"larger-both-ways", sample::LargerBothWays},
+                              {"another-instance", sample::AnotherInstance},
+                              {"diagonal", sample::Diagonal},
                               {"only-sweeps", sample::OnlySweeps},
                               {"sweep-in-every-pass", sample::SweepInEveryPass}});
 }

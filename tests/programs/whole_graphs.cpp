@@ -120,6 +120,27 @@ void SeveralContexts() {
   });
 }
 
+void PageableCopies() {
+  static Word pageable = 0;
+  RunsWhole([](const Model& model) {
+    Builder builder;
+    builder.Read(model.sum, model.layers);
+    builder.Add(CopyOf({&pageable, 1}, model.sum.data));
+    builder.Add(CopyOf(model.layers[7].Part(0, 1), &pageable));
+    return builder.graph();
+  });
+}
+
+// Any of its kernels may be the one that launches the other.
+void DeviceLauncher() {
+  RunsWhole([](const Model& model) {
+    Builder launched;
+    launched.Add(Call(model.sum, model.sum));
+    Consume(launched.graph(), CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH);
+    return CaptureStep(model);
+  });
+}
+
 }  // namespace
 }  // namespace sample
 
@@ -133,5 +154,7 @@ int main(int argc, char** argv) {
                       {"stream-writes", StreamWrites},
                       {"device-updatable", DeviceUpdatable},
                       {"device-launch", DeviceLaunch},
+                      {"device-launcher", DeviceLauncher},
+                      {"pageable-copies", PageableCopies},
                       {"several-contexts", SeveralContexts}});
 }

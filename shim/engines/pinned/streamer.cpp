@@ -22,7 +22,8 @@ Bytes FreeDeviceBytes() {
 void ExplainIllegalAddress() {
   FOREFETCH_WARN_ONCE(
       "a kernel used an illegal address while data was being streamed. If the program builds "
-      "pointer tables on the GPU and follows them later, run it with --no-stream");
+      "pointer tables on the GPU and follows them later, or reads on from one upload into the "
+      "next, run it with --no-stream");
 }
 
 void Streamer::Stop() {

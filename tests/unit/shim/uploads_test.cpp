@@ -51,7 +51,8 @@ class UploadsTest : public testing::Test {
                                                 matrix.rows,
                                                 matrix.rows * matrix.columns / 32,
                                                 matrix.rows * tokens};
-    return uploads_->Reach(matrix.address, {1, argument}, numbers);
+    const std::optional<Range> reach = uploads_->Reach(matrix.address, {1, argument}, numbers);
+    return reach ? std::optional(reach->size) : std::nullopt;
   }
 
   // Returns how many of its launches were taken to read just their matrix.
