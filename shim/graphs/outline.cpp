@@ -72,8 +72,9 @@ std::uint32_t KnownAttributes(CUgraphNode node) {
                                      1U << CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT |
                                      1U << CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT;
   // A failure to read these is an error.
-  constexpr std::uint32_t kVital =
-      1U << CU_LAUNCH_ATTRIBUTE_COOPERATIVE | 1U << CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  constexpr std::uint32_t kVital = 1U << CU_LAUNCH_ATTRIBUTE_COOPERATIVE |
+                                   1U << CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION |
+                                   1U << CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE;
   static constinit std::atomic<std::uint32_t> known = 0;
   if (known != 0) return known;
   std::uint32_t found = kVital;

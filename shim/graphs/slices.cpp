@@ -9,7 +9,7 @@ namespace {
 
 // Launching a graph costs about as much as launching four kernels.
 constexpr std::size_t kShortestSlice = 8;
-constexpr int kSightingsToBuild = 3;
+constexpr std::uint64_t kSightingsToBuild = 3;
 constexpr std::size_t kMostSlices = 512;
 
 CUresult Build(std::span<const Step* const> kernels, CUgraphExec& executable) {
@@ -43,7 +43,7 @@ CUgraphExec Slices::Find(std::size_t position, std::span<const Step* const> kern
   const std::pair key(position, kernels.size());
   if (slices_.size() >= kMostSlices && !slices_.contains(key)) Clear();
   Slice& slice = slices_[key];
-  if (slice.sightings < kSightingsToBuild && ++slice.sightings == kSightingsToBuild) {
+  if (++slice.sightings == kSightingsToBuild) {
     CUgraphExec executable = nullptr;
     if (const CUresult result = Build(kernels, executable); result == CUDA_SUCCESS) {
       slice.executable.reset(executable);

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <utility>
@@ -26,7 +27,7 @@ class Slices {
     void operator()(CUgraphExec executable) const;
   };
   struct Slice {
-    int sightings = 0;
+    std::uint64_t sightings = 0;
     std::unique_ptr<CUgraphExec_st, Destroy> executable;
   };
 

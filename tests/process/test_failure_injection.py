@@ -90,6 +90,26 @@ def test_a_function_that_only_forefetch_needs_keeps_failing(sim, engine, name):
     assert result.stats["injected_failures"] > 0
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cuGraphGetNodes",
+        "cuGraphNodeGetType",
+        "cuGraphNodeGetDependencies",
+        "cuGraphKernelNodeGetParams",
+        "cuGraphKernelNodeGetAttribute",
+        "cuKernelGetParamInfo",
+        "cuEventCreate",
+    ],
+)
+def test_a_graph_runs_though_a_function_for_following_it_keeps_failing(sim, engine, name):
+    command = ("graphs", "captured")
+    result = run(sim, engine, f"{name}:2+", command)
+    assert (result.returncode, result.stdout) == (0, reference(sim, *command).stdout), result.stderr
+    assert result.stats["injected_failures"] > 0
+    assert result.summary["graphs_leased"] == (name != "cuEventCreate")
+
+
 @pytest.mark.parametrize("fraction", [0.1, 0.4, 0.6, 0.8])
 def test_the_driver_dies(sim, engine, fraction):
     first = int(run(sim, engine).stats["driver_calls"] * fraction)

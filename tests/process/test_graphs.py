@@ -180,6 +180,14 @@ def test_a_launch_in_pieces_is_like_a_whole_one(sim, engine, scenario):
     assert result.summary["graphs_leased"] == 0
 
 
+def test_a_profile_of_a_graph_starts_the_next_run_warm(sim):
+    command = ("graphs", "captured")
+    cold = same_as_large_card(sim, "pinned", *command, env={"FOREFETCH_RECORD": "a.profile"})
+    warm = same_as_large_card(sim, "pinned", *command, env={"FOREFETCH_PROFILE": "a.profile"})
+    assert "started warm, from the profile" in warm.summary["notes"]
+    assert warm.summary["cycle_launches"] == cold.summary["cycle_launches"] == 14
+
+
 def test_a_launch_does_not_wait_whichever_context_is_current(sim, engine):
     command = ("graph_launches", "another-context-current")
     result = same_as_large_card(sim, engine, *command, env={"SIMGPU_DEVICES": 2})

@@ -36,7 +36,7 @@ Buffer Whole(void* data, std::size_t size) { return BufferAt(AddressOf(data), si
 
 class Client {
  public:
-  explicit Client(std::initializer_list<std::pair<std::string_view, int>> settings = {}) {
+  explicit Client(const std::vector<std::pair<std::string_view, int>>& settings = {}) {
     const auto path = std::filesystem::canonical("/proc/self/exe").parent_path() /
                       "../sim/xla/xla_cuda_plugin.so";
     void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
@@ -45,6 +45,7 @@ class Client {
     allocator =
         reinterpret_cast<decltype(&simgpuXlaAllocator)>(dlsym(library, "simgpuXlaAllocator"))();
     std::vector<pjrt::Option> options;
+    options.reserve(settings.size());
     for (const auto& [name, value] : settings)
       options.push_back(
           {{}, name.data(), name.size(), pjrt::Option::kInteger, {.integer = value}, 1});
@@ -78,6 +79,7 @@ class Client {
 
   std::vector<Array*> Load(std::size_t layers = kLayers) const {
     std::vector<Array*> weights;
+    weights.reserve(layers);
     for (Word seed = 0; seed < layers; ++seed) weights.push_back(Random(kWeight, seed));
     return weights;
   }
@@ -246,16 +248,17 @@ void Constant() {
 
 int main(int argc, char** argv) {
   using sample::Client;
-  return sample::RunScenario(argc, argv,
-                             {{"preallocated", [] { Infer(Client()); }},
-                              {"growing", [] { Infer(Client({{"preallocate", 0}})); }},
-                              {"older-release", [] { Infer(Client({{"map", 0}})); }},
-                              {"fits", [] { Infer(Client(), 3); }},
-                              {"several-nodes", [] { Infer(Client({{"num_nodes", 2}}), 7); }},
-                              {"command-buffer", sample::CommandBuffer},
-                              {"reuse", sample::Reuse},
-                              {"large-scratch", sample::LargeScratch},
-                              {"borrowed", sample::Borrowed},
-                              {"not-ready", sample::NotReady},
-                              {"constant", sample::Constant}});
+  return sample::RunScenario(
+      argc, argv,
+      {{"preallocated", [] { Infer(Client()); }},
+       {"growing", [] { Infer(Client({std::pair("preallocate", 0)})); }},
+       {"older-release", [] { Infer(Client({std::pair("map", 0)})); }},
+       {"fits", [] { Infer(Client(), 3); }},
+       {"several-nodes", [] { Infer(Client({std::pair("num_nodes", 2)}), 7); }},
+       {"command-buffer", sample::CommandBuffer},
+       {"reuse", sample::Reuse},
+       {"large-scratch", sample::LargeScratch},
+       {"borrowed", sample::Borrowed},
+       {"not-ready", sample::NotReady},
+       {"constant", sample::Constant}});
 }

@@ -166,7 +166,8 @@ void Graph() {
       });
   const std::uint64_t unpacked = Summary("bytes_unpacked");
   for (int i = 0; i < 2; ++i) Ok(cudaGraphLaunch(graph, model.stream));
-  Expect(Summary("allocations") == 0 || (Summary("bytes_unpacked") > unpacked && Summary("packed_bytes") > 0));
+  Expect(Summary("allocations") == 0 ||
+         (Summary("bytes_unpacked") > unpacked && Summary("packed_bytes") > 0));
   Ok(cudaGraphExecDestroy(graph));
   model.Run(2);
   model.PrintEveryByte();
