@@ -119,7 +119,7 @@ Range Uploads::RowAt(std::uint64_t start) const {
 
 Uploads::Shape& Uploads::Note(std::uint64_t address, Role role,
                               std::span<const std::uint64_t> numbers) {
-  std::uint64_t key = StableMix(StableMix(role.family, role.argument), role.to_last);
+  std::uint64_t key = StableMix(role.family, role.argument);
   for (const std::uint64_t number : numbers) key = StableMix(key, number);
   if (shapes_.size() >= kMostShapes && !shapes_.contains(key)) {
     absl::erase_if(shapes_, [](const auto& entry) { return entry.second.size == 0; });
@@ -228,7 +228,7 @@ std::optional<Range> Uploads::Reach(std::uint64_t address, Role role,
       }
     }
     if (!guess) return std::nullopt;
-    reach = std::max({tensor, *guess, role.to_last});
+    reach = std::max(tensor, *guess);
   }
   for (const Bytes length : shape.starts.at(address)) {
     if (length <= Bound(shape)) reach = std::max(reach, length);

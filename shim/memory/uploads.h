@@ -34,7 +34,6 @@ class Uploads {
   struct Role {
     std::uint64_t family;
     std::size_t argument;
-    Bytes to_last = 0;  // From it to the launch's last address in the buffer, where it may stop.
   };
   // What a launch that is given the address may use, or nothing if that is any of the buffer.
   std::optional<Range> Reach(std::uint64_t address, Role role,

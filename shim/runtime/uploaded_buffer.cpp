@@ -97,9 +97,10 @@ ExtentGuide::Reach UploadedBuffer::Follow(CUdeviceptr address, const Argument* a
   std::optional<Range> reach;
   if (argument != nullptr && !argument->kernel.walks_backwards && uploads_.Starts(address)) {
     const Clues clues = CluesIn(*argument, whole, process_.regions());
-    const Uploads::Role role{argument->kernel.family, argument->word,
-                             Minus(clues.last_address, address)};
-    reach = uploads_.Reach(address, role, clues.numbers);
+    reach = uploads_.Reach(address, {argument->kernel.family, argument->word}, clues.numbers);
+    // A later address may be where it is to stop.
+    if (reach)
+      reach->size = std::max<Bytes>(reach->size, Minus(clues.last_address, reach->address));
   } else if (argument != nullptr && argument->stray && split_) {
     return {{address, 1}};
   }
