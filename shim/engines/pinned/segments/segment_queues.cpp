@@ -54,7 +54,8 @@ void SegmentTable::Follow(const Segment& segment, Move::Kind kind, Tick due) {
 
 bool SegmentTable::PastGrace(const Segment& segment) const {
   // A slice of a graph has its ticks before it reaches the driver.
-  return segment.mentions.Behind(grace_, issued_before_ - kQuietGrace);
+  const Tick latest = issued_before_ - 1;
+  return segment.mentions.Behind(grace_, latest - kQuietGrace);
 }
 
 const Segment* SegmentTable::Victim(absl::FunctionRef<bool(const Segment&)> eligible,
