@@ -104,6 +104,7 @@ def grow(sim, then, **env):
 @pytest.mark.sanitize
 def test_copies_in_registered_memory_can_be_mapped_for_a_graph(sim):
     result, job, unregistered = grow(sim, "graph")
+    assert result.summary["graphs_leased"] == 1
     assert "warning" not in result.stderr
     assert unregistered > 0
     assert job["pinned_at_end"] <= job["pinned_when_grown"] + 24 * MIB

@@ -279,7 +279,7 @@ struct GrownJob : Job {
   Weights weights = Load();
 };
 
-// A graph keeps all that it names mapped.
+// A graph that cannot be cut keeps all that it names mapped.
 void GrowthThenGraph() {
   GrownJob job;
   const Buffer state = job.State(4096);
@@ -288,7 +288,7 @@ void GrowthThenGraph() {
   Ok(cudaStreamBeginCapture(job.stream(), cudaStreamCaptureModeGlobal));
   for (const Buffer weight : job.weights) job.Multiply(state, weight, 1);
   Ok(cudaStreamEndCapture(job.stream(), &graph));
-  Ok(cudaGraphInstantiate(&instance, graph, 0));
+  Ok(cuGraphInstantiate(&instance, graph, CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH));
   Ok(cudaGraphLaunch(instance, job.stream()));
   job.Finish(state);
   job.Print(job.weights);
