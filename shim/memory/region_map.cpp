@@ -76,7 +76,7 @@ std::vector<RegionMap::Entry> RegionMap::All() const {
   return all;
 }
 
-RegionMap::Known* RegionMap::Lookup(const Region& region) {
+const RegionMap::Known* RegionMap::Lookup(const Region& region) const {
   const auto it = regions_.find(region.address);
   return it != regions_.end() && it->second.entry.region.id == region.id ? &it->second : nullptr;
 }
@@ -122,9 +122,8 @@ std::vector<Range> RegionMap::Touch(const Region& region, Range range) {
 RegionMap::ExtentList RegionMap::ExtentsIn(const Region& region, Range range) const {
   const absl::ReaderMutexLock lock(&mutex_);
   ExtentList found;
-  const auto it = regions_.find(region.address);
-  if (it == regions_.end() || it->second.entry.region.id != region.id) return found;
-  it->second.extents.ForEachIn(range, [&](const Extent& extent) { found.push_back(extent); });
+  if (const Known* known = Lookup(region))
+    known->extents.ForEachIn(range, [&](const Extent& extent) { found.push_back(extent); });
   return found;
 }
 
@@ -144,10 +143,10 @@ void RegionMap::NoteCaptured(const Region& region, CUdeviceptr address, Captured
 
 RegionMap::CapturedList RegionMap::CapturedAt(const Region& region, CUdeviceptr address) const {
   const absl::ReaderMutexLock lock(&mutex_);
-  const auto it = regions_.find(region.address);
-  if (it == regions_.end() || it->second.entry.region.id != region.id) return {};
-  const auto found = it->second.captured.find(address);
-  return found != it->second.captured.end() ? found->second : CapturedList();
+  const Known* known = Lookup(region);
+  if (known == nullptr) return {};
+  const auto found = known->captured.find(address);
+  return found != known->captured.end() ? found->second : CapturedList();
 }
 
 std::shared_ptr<ExtentGuide> RegionMap::Guide(const Region& region,

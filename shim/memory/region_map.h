@@ -112,7 +112,10 @@ class RegionMap {
   };
 
   bool FindsLarge(CUdeviceptr address) const ABSL_LOCKS_EXCLUDED(mutex_);
-  Known* Lookup(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  const Known* Lookup(const Region& region) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Known* Lookup(const Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return const_cast<Known*>(static_cast<const RegionMap*>(this)->Lookup(region));
+  }
 
   // Whole 4 GiB windows, and never narrowed.
   std::atomic<CUdeviceptr> lowest_ = std::numeric_limits<CUdeviceptr>::max();

@@ -83,7 +83,7 @@ CUresult GraphProgram::PassOn(DriverCall call) {
   return result;
 }
 
-void GraphProgram::Index() {
+void GraphProgram::ForgetDerived() {
   steps_.clear();
   bindings_.reset();
   slices_.Clear();
@@ -191,7 +191,7 @@ CUresult GraphProgram::Update(CUgraphNode child, CUgraph graph, DriverCall call,
     nodes_[node.handle] = &node;
     holdings_[node.handle] = std::move(holdings[node.handle]);
   });
-  Index();
+  ForgetDerived();
   if (reader.obstacle()) Surrender(*reader.obstacle());
   return CUDA_SUCCESS;
 }
@@ -208,6 +208,7 @@ CUresult GraphProgram::Change(CUgraphNode handle, const graphs::Parameters& para
   next.attributes = step.attributes;
   next.earlier = step.earlier;
 
+  // For the scan alone, which notes the extents that the new addresses have now.
   Describe(process_, next, CU_STREAM_LEGACY, Submission::Purpose::kNewNode);
   Holdings holdings;
   Lease for_call;
@@ -232,7 +233,7 @@ CUresult GraphProgram::Enable(CUgraphNode handle, bool enabled, DriverCall call)
   const auto it = nodes_.find(handle);
   if (it == nodes_.end()) return PassOn(call);
   if (const CUresult result = call(); result != CUDA_SUCCESS) return result;
-  if (std::exchange(it->second->enabled, enabled) != enabled) Index();
+  if (std::exchange(it->second->enabled, enabled) != enabled) ForgetDerived();
   return CUDA_SUCCESS;
 }
 

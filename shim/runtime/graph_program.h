@@ -59,7 +59,7 @@ class GraphProgram {
   // For a change that cannot be followed.
   CUresult PassOn(DriverCall call) FOREFETCH_LOCKED;
   // After any change to the nodes.
-  void Index() FOREFETCH_LOCKED;
+  void ForgetDerived() FOREFETCH_LOCKED;
   bool Outdated() FOREFETCH_LOCKED;
   // The driver refuses to change a copy or a memset whose ends have been remapped, or would move
   // between the card and the host. If forefetch is the cause, the graph runs in pieces instead.

@@ -1,10 +1,8 @@
 #include "shim/runtime/jax.h"
 
-#include "base/counters.h"
 #include "shim/runtime/caller.h"
 #include "shim/runtime/process.h"
-#include "tracer/cupti/clock.h"
-#include "tracer/record/recorder.h"
+#include "shim/runtime/tensor_events.h"
 
 namespace forefetch {
 
@@ -149,10 +147,7 @@ void Jax::AddArray(Arrays::Handle array, Range range) {
   }
   entry->guide->NoteUse(range);
   entry->owner->engine().Revive({entry->region.id, range});
-  ProcessCounters().tensors.fetch_add(1, std::memory_order_relaxed);
-  if (!tracer::Recording()) return;
-  tracer::Record(tracer::Tensor{tracer::Now(), entry->region.id,
-                                range.address - entry->region.address, range.size});
+  CountAndRecordTensor(entry->region, range);
 }
 
 void Jax::RemoveArray(Arrays::Handle array) {
@@ -164,9 +159,7 @@ void Jax::RemoveArray(Arrays::Handle array) {
   }
   if (!range || !tracer::Recording()) return;
   const std::optional<RegionMap::Entry> entry = Process::Get()->regions().Find(range->address);
-  if (!entry || !entry->guide) return;
-  tracer::Record(
-      tracer::TensorFree{tracer::Now(), entry->region.id, range->address - entry->region.address});
+  if (entry && entry->guide) RecordTensorFree(entry->region, *range);
 }
 
 std::optional<Jax::Statistics> Jax::Read() {

@@ -3,8 +3,7 @@
 #include "shim/runtime/clean_stack.h"
 #include "shim/runtime/guard.h"
 #include "shim/runtime/process.h"
-#include "tracer/cupti/clock.h"
-#include "tracer/record/recorder.h"
+#include "shim/runtime/tensor_events.h"
 
 namespace forefetch {
 
@@ -21,11 +20,9 @@ void Device::AddTensor(const Region& region, Range tensor) {
   }
   if (report == RegionMap::Report::kFirst) engine_->Abandon(region.span());
   engine_->Revive({region.id, tensor});
-  ProcessCounters().tensors.fetch_add(1, std::memory_order_relaxed);
-  const Bytes offset = tensor.address - region.address;
-  if (tracer::Recording())
-    tracer::Record(tracer::Tensor{tracer::Now(), region.id, offset, tensor.size});
+  CountAndRecordTensor(region, tensor);
 
+  const Bytes offset = tensor.address - region.address;
   if (region.identity.carved ||
       !granularity().Carves(region.size(), offset, offset + tensor.size) ||
       (carves_only_bulky_ && !IsBulky(region.size(), granularity().budget))) {
@@ -51,8 +48,7 @@ void Device::DropTensor(const Region& region, Range tensor) {
     engine_->Abandon({region.id, *dead});
     if (Gate().Has(LaunchGate::kPressure)) steering_.Abandon(*dead);
   }
-  if (tracer::Recording())
-    tracer::Record(tracer::TensorFree{tracer::Now(), region.id, tensor.address - region.address});
+  RecordTensorFree(region, tensor);
 }
 
 void Device::Touch(const Region& region, Range range) {

@@ -2,11 +2,9 @@
 
 #include <cstring>
 
-#include "base/counters.h"
 #include "base/log.h"
 #include "base/streaming_advice.h"
-#include "tracer/cupti/clock.h"
-#include "tracer/record/recorder.h"
+#include "shim/runtime/tensor_events.h"
 
 namespace forefetch {
 namespace {
@@ -74,12 +72,7 @@ void UploadedBuffer::Split(Device& owner) {
   for (Bytes offset = 0; offset < region_.size(); offset += segment)
     owner.engine().Revive({region_.id, {region_.address + offset, segment}});
   if (!owner.Carve(region_)) return;
-  for (const Range& tensor : uploads_.Tensors()) {
-    ProcessCounters().tensors.fetch_add(1, std::memory_order_relaxed);
-    if (!tracer::Recording()) continue;
-    tracer::Record(
-        tracer::Tensor{tracer::Now(), region_.id, tensor.address - region_.address, tensor.size});
-  }
+  for (const Range& tensor : uploads_.Tensors()) CountAndRecordTensor(region_, tensor);
 }
 
 void UploadedBuffer::Join(Device& owner) {
